@@ -1,0 +1,124 @@
+package remutex
+
+import (
+	"crypto/rand"
+	"embed"
+	"fmt"
+	"os"
+	"reflect"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex/internal/store"
+)
+
+// closeWait is how long Close waits for Redis.
+const closeWait = 5 * time.Second
+
+//go:embed lua/*.lua
+var luaFiles embed.FS
+
+// script is the Lua files joined, each after those that it calls.
+var script = func() string {
+	var joined strings.Builder
+	for _, name := range []string{"server", "ledger", "queue", "acquire", "renew", "release", "revoke", "inspect", "batch"} {
+		source, err := luaFiles.ReadFile("lua/" + name + ".lua")
+		if err != nil {
+			panic(err)
+		}
+		joined.Write(source)
+	}
+	return joined.String()
+}()
+
+// Client makes mutexes on one Redis deployment. Use one for the whole process:
+// re-entry and the order among goroutines hold within a Client.
+type Client struct {
+	cfg      *config
+	store    *store.Store
+	owners   owners
+	watchdog watchdog
+	faults   faultLog
+
+	closed    chan struct{}
+	closeOnce sync.Once
+	// unfinished counts the bids and the releases that Close must wait for.
+	unfinished atomic.Int64
+}
+
+// New returns a Client on rdb, which may be a plain, Sentinel or Cluster client
+// or a wrapper around one. It does no I/O.
+func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
+	if v := reflect.ValueOf(rdb); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
+		return nil, invalid("the Redis client is nil")
+	}
+	if _, ring := rdb.(interface{ SetAddrs(map[string]string) }); ring {
+		return nil, invalid("a redis.Ring moves keys when a shard is down, which would give a lock two holders")
+	}
+	cfg, err := defaults.with(opts)
+	if err != nil {
+		return nil, err
+	}
+	host, _ := os.Hostname() // only a label, so it may be empty
+	id := fmt.Sprintf("%s:%d:%s", host, os.Getpid(), rand.Text()[:16])
+	warn := func(msg string, reason error) { cfg.log().Warn(msg, "reason", reason) }
+	return &Client{cfg: cfg, store: store.New(rdb, script, id, warn), closed: make(chan struct{})}, nil
+}
+
+// Mutex returns the lock called name, which is any 1 to 1,024 bytes. It is cheap
+// and does no I/O. A bad name or option makes each use of the Mutex fail with
+// [ErrInvalid].
+func (c *Client) Mutex(name string, opts ...Option) *Mutex {
+	cfg, err := c.cfg.with(opts)
+	if len(name) == 0 || len(name) > maxNameBytes {
+		return &Mutex{client: c, cfg: cfg, key: cfg.prefix, err: invalid("a lock's name must have 1 to %d bytes, not %d", maxNameBytes, len(name))}
+	}
+	m := &Mutex{client: c, cfg: cfg, key: cfg.prefix + name, err: err}
+	if store.IsLedger(m.key) {
+		m.err = invalid("the key %q is reserved for bookkeeping", m.key)
+	}
+	return m
+}
+
+// Close ends all waits with [ErrClosed], finishes pending releases and stops the
+// Client's goroutines. It leaves the Redis client open.
+//
+// A lock that is still held is not freed, because its holder may be running.
+// Its contexts end with ErrClosed, and it lasts until its Unlock or its expiry.
+//
+// If Redis does not answer, Close returns after five seconds, with
+// [ErrUnavailable] if a release had to be left to its lock's expiry. Calling
+// Close again does no harm.
+func (c *Client) Close() error {
+	c.closeOnce.Do(func() { close(c.closed) })
+	for _, l := range c.watchdog.all() {
+		l.endContexts(nil, lockError(l.name(), ErrClosed))
+	}
+	c.store.Close()
+	// Polling here spares every lock and unlock a signal.
+	for limit := time.Now().Add(closeWait); time.Now().Before(limit); time.Sleep(200 * time.Microsecond) {
+		if c.unfinished.Load() == 0 && c.store.Idle() {
+			return nil
+		}
+	}
+	var err error
+	for _, l := range c.watchdog.all() {
+		if l.giveUpRelease() {
+			err = lockError(l.name(), fmt.Errorf("%w: the lock is left to expire", ErrUnavailable))
+		}
+	}
+	return err
+}
+
+func (c *Client) isClosed() bool {
+	select {
+	case <-c.closed:
+		return true
+	default:
+		return false
+	}
+}

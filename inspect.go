@@ -1,0 +1,179 @@
+package remutex
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/remutex/remutex/internal/store"
+)
+
+// listPage is how many locks List asks about at a time.
+const listPage = 1000
+
+// LockInfo describes a held lock at one moment.
+type LockInfo struct {
+	// Name is the lock's, without the prefix.
+	Name string
+	// Owner is the token of the hold, which no other hold has.
+	Owner string
+	// Host and PID name the holder's process.
+	Host string
+	PID  int
+	// Since is when the lock was granted, by the server's clock.
+	Since time.Time
+	// Count is how deeply it is held; 0 while only [WithMinHold] keeps it.
+	Count int
+	Fence int64
+	// LeaseLeft is how long it lasts without another renewal.
+	LeaseLeft time.Duration
+	// Waiters is how many processes are in line, counted up to 1,000.
+	Waiters int
+	Revoked bool
+}
+
+// Inspect describes the lock called name under the Client's prefix. It returns
+// [ErrNotHeld] if the lock is free, and [ErrInvalid] if its key holds anything
+// but a remutex lock.
+func (c *Client) Inspect(ctx context.Context, name string) (LockInfo, error) {
+	op, err := c.ask(ctx, store.Inspect, name, "")
+	if err != nil {
+		return LockInfo{}, err
+	}
+	return c.lockInfo(op), nil
+}
+
+// List yields the held locks under the Client's prefix, in no order and from
+// every shard. pattern is a Redis glob for their names; "" means all. A lock
+// that is taken or released meanwhile may be left out. An error ends the list.
+func (c *Client) List(ctx context.Context, pattern string) iter.Seq2[LockInfo, error] {
+	if pattern == "" {
+		pattern = "*"
+	}
+	return func(yield func(LockInfo, error) bool) {
+		var page []*store.Op
+		flush := func() bool {
+			err := c.submitAll(ctx, page...)
+			for i := 0; err == nil && i < len(page); i++ {
+				switch op := page[i]; {
+				case op.Err == nil:
+					if !yield(c.lockInfo(op), nil) {
+						return false
+					}
+				case !errors.Is(op.Err, store.ErrNotOwner) && !errors.Is(op.Err, store.ErrForeign):
+					err = publicError(op.Err)
+				}
+			}
+			if page = page[:0]; err != nil {
+				yield(LockInfo{}, fmt.Errorf("remutex: listing locks: %w", err))
+			}
+			return err == nil
+		}
+		for key, err := range c.store.Scan(ctx, c.cfg.prefix, pattern) {
+			if err != nil {
+				yield(LockInfo{}, fmt.Errorf("remutex: listing locks: %w", publicError(err)))
+				return
+			}
+			if page = append(page, c.adminOp(store.Inspect, key, "")); len(page) == listPage && !flush() {
+				return
+			}
+		}
+		flush()
+	}
+}
+
+// Revoke takes a lock away from the hold that lock describes, as returned by
+// [Client.Inspect] or [Client.List]. It returns [ErrNotHeld] if that hold has
+// ended, whoever has the lock now.
+//
+// The holder gets [ErrLost] at its next renewal or unlock, or at once if it
+// uses this Client. The next waiter enters only when the holder has unlocked or
+// its lease has run out; Revoke does not wait for that.
+func (c *Client) Revoke(ctx context.Context, lock LockInfo) error {
+	if lock.Owner == "" {
+		return invalid("Revoke needs the Owner of the hold to revoke")
+	}
+	if _, err := c.ask(ctx, store.Revoke, lock.Name, lock.Owner); err != nil {
+		return err
+	}
+	for _, l := range c.watchdog.all() {
+		if l.token == lock.Owner {
+			l.revoke()
+		}
+	}
+	return nil
+}
+
+func (l *lease) revoke() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.state == held {
+		l.loseLocked(store.ErrRevoked.Error())
+	}
+}
+
+// ask runs one operation on the lock called name.
+func (c *Client) ask(ctx context.Context, kind store.Kind, name, token string) (*store.Op, error) {
+	m := c.Mutex(name)
+	if m.err != nil {
+		return nil, m.err
+	}
+	op := c.adminOp(kind, m.key, token)
+	switch err := c.submitAll(ctx, op); {
+	case err != nil:
+		return nil, lockError(name, err)
+	case errors.Is(op.Err, store.ErrNotOwner):
+		return nil, lockError(name, ErrNotHeld)
+	case op.Err != nil:
+		return nil, lockError(name, publicError(op.Err))
+	}
+	return op, nil
+}
+
+func (c *Client) adminOp(kind store.Kind, key, token string) *store.Op {
+	return &store.Op{Kind: kind, Prefix: c.cfg.prefix, Key: key, Token: token, Acks: c.cfg.acks}
+}
+
+type answers chan struct{}
+
+func (a answers) Receive(*store.Op) { a <- struct{}{} }
+
+// submitAll waits for the answers to ops. After an error they must not be read.
+func (c *Client) submitAll(ctx context.Context, ops ...*store.Op) error {
+	if c.isClosed() {
+		return ErrClosed
+	}
+	answered := make(answers, len(ops))
+	for _, op := range ops {
+		op.Done = answered
+		c.store.Submit(op)
+	}
+	for range ops {
+		select {
+		case <-answered:
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", errNoAnswer, ctx.Err())
+		case <-c.closed:
+			return ErrClosed
+		}
+	}
+	return nil
+}
+
+func (c *Client) lockInfo(op *store.Op) LockInfo {
+	h := op.Holder
+	info := LockInfo{
+		Name: op.Key[len(c.cfg.prefix):], Owner: h.Token, Since: h.Since, Count: h.Count,
+		Fence: h.Fence, LeaseLeft: h.Left, Waiters: h.Waiters, Revoked: h.Revoked,
+	}
+	// A token is host:pid:client:number, and only the host may hold a colon.
+	if parts := strings.Split(h.Token, ":"); len(parts) >= 4 {
+		info.Host = strings.Join(parts[:len(parts)-3], ":")
+		info.PID, _ = strconv.Atoi(parts[len(parts)-3])
+	}
+	return info
+}

@@ -1,0 +1,92 @@
+package store
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// Answers from Redis, as opposed to failures to get one.
+var (
+	ErrBusy     = errors.New("the lock is busy")
+	ErrNotOwner = errors.New("its key in Redis is gone or has another owner")
+	ErrRevoked  = errors.New("it was revoked")
+	ErrForeign  = errors.New("holds a value that is not a remutex lock")
+)
+
+var (
+	errGrace = errors.New("the server may have forgotten locks in a restart, failover or eviction, " +
+		"and grants none until their holders have been told")
+	errStale = errors.New("the server keeps changing")
+	errReply = errors.New("unexpected reply from the lock script")
+)
+
+// permanent marks a failure that retrying cannot mend.
+type permanent struct{ error }
+
+func (p permanent) Unwrap() error { return p.error }
+
+// IsPermanent reports whether retrying cannot mend err.
+func IsPermanent(err error) bool {
+	_, ok := errors.AsType[permanent](err)
+	return ok
+}
+
+// IsClosed reports whether err comes from a go-redis client that was closed.
+func IsClosed(err error) bool { return errors.Is(err, redis.ErrClosed) }
+
+// NeverSent reports whether err shows that the request did not leave.
+func NeverSent(err error) bool {
+	op, ok := errors.AsType[*net.OpError](err)
+	return ok && op.Op == "dial"
+}
+
+// scriptError is one operation's error inside a call that went through.
+type scriptError string
+
+func (e scriptError) Error() string { return string(e) }
+func (scriptError) RedisError()     {}
+
+func (s *Store) classify(err error) error {
+	if err == nil {
+		return nil
+	}
+	_, badCertificate := errors.AsType[*tls.CertificateVerificationError](err)
+	switch {
+	case errors.Is(err, ErrForeign), errors.Is(err, redis.ErrClosed), isDenied(err),
+		mentions(err, "unknown command", "WRONGTYPE", "DB index is out of range"):
+		return permanent{err}
+	case mentions(err, "unauthenticated"):
+		err = fmt.Errorf("NOAUTH Redis wants a password: %w", err)
+		fallthrough
+	case badCertificate, mentions(err, "NOAUTH", "WRONGPASS", "invalid password", "without any password configured"):
+		// Credentials that once worked are being rotated.
+		if !s.worked.Load() {
+			return permanent{err}
+		}
+	}
+	return err
+}
+
+// isDenied reports an ACL's refusal, which each Redis version words differently
+// when it comes from inside a script.
+func isDenied(err error) bool {
+	return mentions(err, "NOPERM", "ACL failure", "The user executing the script can't")
+}
+
+func mentions(err error, phrases ...string) bool {
+	reply, ok := errors.AsType[redis.Error](err)
+	if !ok {
+		return false
+	}
+	for _, phrase := range phrases {
+		if strings.Contains(reply.Error(), phrase) {
+			return true
+		}
+	}
+	return false
+}

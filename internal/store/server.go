@@ -1,0 +1,195 @@
+package store
+
+import (
+	"errors"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	// policyCheckEvery bounds how long a changed eviction policy goes unnoticed.
+	policyCheckEvery = time.Second
+	// settleTime covers a manual failover, in which the old primary loses its
+	// replica but takes writes until Sentinel has sent the clients away.
+	settleTime = 3 * time.Second
+	// none stands in the script's arguments for a fact that INFO did not give.
+	none = "-"
+)
+
+// facts is what INFO said of one run of one server. It never changes: every
+// call checks it, and a call that finds it wrong brings back a new INFO.
+type facts struct {
+	run        string
+	history    string // the replication id
+	replicated bool
+	standalone bool
+	policy     string    // the eviction policy, or "" for none
+	boot       time.Time // no earlier than the server's start
+	met        time.Time // when this client first reached this run
+}
+
+// unsurveyed matches no server, so the first call to a node asks for INFO.
+var unsurveyed = &facts{run: none, history: "?"}
+
+// node is one primary as this client addresses it. Another server may come to
+// answer there.
+type node struct {
+	facts         *facts
+	heard         time.Time
+	policyChecked time.Time
+	graceEnds     time.Time
+	settles       time.Time
+}
+
+// servers is the client's memory of the deployment, which is what remains when
+// Redis has forgotten.
+type servers struct {
+	mu         sync.Mutex
+	nodes      map[string]*node
+	firstHeard time.Time
+	// longest is the longest TTL that any node has lately reported.
+	longest     time.Duration
+	longestEnds time.Time
+}
+
+// belief is what one request assumes about its node.
+type belief struct {
+	*facts
+	recheck   bool
+	longest   time.Duration
+	closeFor  time.Duration
+	unsettled bool
+}
+
+func (s *servers) believe(name string, acks int, now time.Time) belief {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := s.nodes[name]
+	if n == nil {
+		if s.nodes == nil {
+			s.nodes = map[string]*node{}
+		}
+		n = &node{facts: unsurveyed}
+		s.nodes[name] = n
+	}
+	b := belief{facts: n.facts, longest: s.longest, recheck: now.Sub(n.policyChecked) > policyCheckEvery}
+	if now.Before(n.graceEnds) {
+		b.closeFor = n.graceEnds.Sub(now)
+	}
+	if acks == AutoAcks && now.Before(n.settles) {
+		b.unsettled = true
+		b.closeFor = max(b.closeFor, n.settles.Sub(now))
+	}
+	return b
+}
+
+// confirm records that r checked its belief and found it true.
+func (s *servers) confirm(r *request, longest time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n, b, sent := s.nodes[r.node], r.belief, r.sent
+	if n.facts != b.facts {
+		return
+	}
+	n.heard = sent
+	if b.recheck {
+		n.policyChecked = sent
+	}
+	if longest >= s.longest || sent.After(s.longestEnds) {
+		s.longest, s.longestEnds = longest, sent.Add(longest)
+	}
+	if sent.Before(n.graceEnds) {
+		// A holder that comes back may bring word of a longer TTL.
+		n.graceEnds = later(n.graceEnds, b.boot.Add(longest))
+	}
+}
+
+// learn replaces the facts that r assumed with what info says, and decides
+// whether locks may have been forgotten on the way.
+func (s *servers) learn(r *request, info string) *facts {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n, old, now := s.nodes[r.node], r.facts, time.Now()
+	if n.facts != old {
+		return n.facts // another call has learnt it first
+	}
+	f := parseFacts(info, now)
+	lastHeard := n.heard
+	if old == unsurveyed {
+		lastHeard = s.firstHeard // a restarted node may have a new address
+	}
+	longest := max(s.longest, r.ttl)
+	switch {
+	case f.run == old.run && old != unsurveyed:
+		f.met = old.met
+	case f.run == none || lastHeard.IsZero():
+	case f.boot.After(lastHeard):
+		n.graceEnds = later(n.graceEnds, f.boot.Add(longest))
+	case old.standalone && f.history != old.history && field(info, "master_replid2") != old.history:
+		// Neither a restart nor a promoted replica: it has none of the locks.
+		n.graceEnds = now.Add(longest)
+	}
+	if old.replicated && (!f.replicated || f.run != old.run) {
+		n.settles = now.Add(settleTime)
+	}
+	if s.firstHeard.IsZero() {
+		s.firstHeard = r.sent
+	}
+	n.facts, n.heard, n.policyChecked = f, r.sent, r.sent
+	return f
+}
+
+func parseFacts(info string, now time.Time) *facts {
+	f := &facts{run: field(info, "run_id"), history: field(info, "master_replid"), boot: now, met: now}
+	if f.run == "" || f.history == "" {
+		f.run, f.history = none, none
+		if !isEmbedded(info) {
+			f.policy = "unknown" // guard the leases rather than hope
+		}
+		return f
+	}
+	f.replicated = strings.Contains(info, "state=online")
+	f.standalone = field(info, "cluster_enabled") == "0"
+	if policy := field(info, "maxmemory_policy"); policy != "noeviction" {
+		f.policy = policy
+	}
+	// The uptime is a difference of whole seconds: the start may lie anywhere
+	// in its second.
+	seconds, _ := strconv.ParseInt(field(info, "uptime_in_seconds"), 10, 64)
+	micros, _ := strconv.ParseInt(field(info, "server_time_usec"), 10, 64)
+	f.boot = now.Add(-max(0, time.Duration((seconds-1)*1e6+micros%1e6)*time.Microsecond))
+	return f
+}
+
+// survey takes in the INFO that a call brought back, and says what is missing.
+func (s *Store) survey(r *request, info string) {
+	f := s.servers.learn(r, info)
+	switch {
+	case f.run == none && !isEmbedded(info):
+		reason, _, _ := strings.Cut(info, "\r")
+		s.warnOnce("remutex: INFO is not available, so locks are not protected against a restart, "+
+			"allkeys eviction or, without WithReplicaAcks, a failover", errors.New(reason))
+	case strings.HasPrefix(f.policy, "allkeys"):
+		s.warnOnce("remutex: the server may evict any key, so a lock may have to wait one TTL after an eviction",
+			errors.New("maxmemory-policy is "+f.policy))
+	}
+}
+
+// isEmbedded recognises miniredis, which answers INFO but is no server that
+// could restart, fail over or evict.
+func isEmbedded(info string) bool { return strings.HasPrefix(info, "# Clients") }
+
+func field(info, name string) string {
+	_, rest, _ := strings.Cut(info, "\n"+name+":")
+	value, _, _ := strings.Cut(rest, "\r")
+	return value
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}

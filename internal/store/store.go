@@ -1,0 +1,170 @@
+// Package store runs lock operations on Redis. It is the only code that calls
+// go-redis, and it hides batching, Cluster routing, replica acknowledgement and
+// restarts from its callers.
+//
+// An operation may run twice, late, or not at all, whatever its result says.
+// The scripts are written for that.
+package store
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// Kind selects an operation. The values are the letters of lua/batch.lua.
+type Kind string
+
+// The operations.
+const (
+	Acquire Kind = "a"
+	Renew   Kind = "n"
+	Release Kind = "r"
+	Revoke  Kind = "v"
+	Inspect Kind = "i"
+)
+
+// AutoAcks asks for one replica's acknowledgement while a replica is online.
+const AutoAcks = -1
+
+// Op is one request about one lock, and then its answer.
+type Op struct {
+	Kind   Kind
+	Prefix string
+	Key    string
+	Token  string
+	Acks   int
+	TTL    time.Duration
+	// Keep is a minimum hold, or what remains of one.
+	Keep time.Duration
+	// Sent is a time no later than the request. Submit sets it.
+	Sent time.Time
+
+	// Queue makes an Acquire that finds the lock busy wait in line.
+	Queue bool
+	// Lease is what a Renew writes, and what a Renew or Release needs to give
+	// the holder its lock back after a restart.
+	Lease LeaseState
+
+	// Done is called once with the answer, on one of the store's goroutines.
+	Done Receiver
+	Result
+
+	detours int
+}
+
+// LeaseState is the holder's view of its lease.
+type LeaseState struct {
+	Seq, Count       int
+	Fence, LastFence int64
+	// Heard is when Redis last confirmed the lease; zero if it never has.
+	Heard time.Time
+}
+
+// Receiver takes the answer to an Op. It must not block.
+type Receiver interface{ Receive(*Op) }
+
+// Result is the answer to an Op.
+type Result struct {
+	// Err is nil, ErrBusy, ErrNotOwner, ErrRevoked, ErrForeign, or a failure.
+	Err error
+	// Grant is set by an Acquire or a Renew that succeeded.
+	Grant Grant
+	// Opens is how soon an Acquire that was refused could succeed, or zero.
+	Opens time.Duration
+	// HeldFor is the age of the hold that refused an Acquire.
+	HeldFor time.Duration
+	// Holder is set by an Inspect that succeeded.
+	Holder *Holder
+}
+
+// Grant says that Redis keeps everybody else out for Lease from Start, at least.
+type Grant struct {
+	Start time.Time
+	Lease time.Duration
+	// The fencing tokens that the lease may use. A renewal has none.
+	FirstFence, LastFence int64
+}
+
+// Holder describes a held lock.
+type Holder struct {
+	Token          string
+	Count, Waiters int
+	Fence          int64
+	Since          time.Time
+	Left           time.Duration
+	Revoked        bool
+}
+
+// Store sends operations to one Redis deployment.
+type Store struct {
+	rdb     redis.UniversalClient
+	cluster clusterClient // nil unless rdb shows its nodes
+	script  *script
+	id      string
+	epoch   time.Time
+	warn    func(msg string, err error)
+
+	// ctx ends go-redis's retries and the subscriptions at Close.
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	tokens     atomic.Uint64
+	goroutines atomic.Int64
+	worked     atomic.Bool // a script has run
+	routed     atomic.Bool // the cluster client has its slot map
+	sharded    atomic.Bool // the server wants each call's keys in one slot
+
+	lanes   lanes
+	servers servers
+	ledgers ledgers
+	wakeups wakeups
+
+	warned sync.Map
+}
+
+// New returns a store that runs source, the joined Lua files, on rdb. id names
+// this client in tokens and channels. warn is told, once each, of protections
+// that the server does not allow.
+func New(rdb redis.UniversalClient, source, id string, warn func(msg string, err error)) *Store {
+	s := &Store{rdb: rdb, script: newScript(source), id: id, epoch: time.Now(), warn: warn}
+	s.cluster, _ = rdb.(clusterClient)
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.lanes.init()
+	return s
+}
+
+// Submit sends op, soon and without blocking.
+func (s *Store) Submit(op *Op) {
+	op.Sent = time.Now()
+	s.route(op)
+}
+
+// Close ends the subscriptions and lets idle goroutines go. Operations still
+// work afterwards, so that a holder can unlock.
+func (s *Store) Close() { s.cancel() }
+
+// Idle reports whether none of the store's goroutines is left.
+func (s *Store) Idle() bool { return s.goroutines.Load() == 0 }
+
+func (s *Store) spawn(f func()) {
+	s.goroutines.Add(1)
+	go func() {
+		defer s.goroutines.Add(-1)
+		f()
+	}()
+}
+
+func (s *Store) warnOnce(msg string, err error) {
+	if _, seen := s.warned.LoadOrStore(msg, true); !seen {
+		s.warn(msg, err)
+	}
+}
+
+func (s *Store) finish(op *Op, err error) {
+	op.Err = s.classify(err)
+	op.Done.Receive(op)
+}

@@ -1,0 +1,59 @@
+-- acquire.lua: take the lock, or a place in its line. Safe to repeat.
+--
+-- Arguments
+--   token   the owner token of the new lease
+--   expiry  ms that the lock lasts
+--   detail  '' to stay out of the line, or "ttl sent". sent is the caller's
+--           send time, which a hand-over echoes; 0 asks for a bare wake-up.
+-- Results
+--   1                      granted, with this call's tokens (see batch.lua)
+--   {1, first, last}       granted earlier, with these tokens
+--   {2, left, age}         busy: ms until it opens (-1 unknown) and ms held
+--   {3, left}              the server is closed to grants for left ms
+--   {4}                    the key holds a value that is not a lock
+
+local firstText
+local function acquire(key, token, expiry, detail)
+  openLedger()
+  if closedUntil > now then return {3, math.ceil((closedUntil - now) / 1000)} end
+
+  local left = call('PTTL', key)
+  if left == -2 then
+    if guarded then
+      local owner, guardLeft = guardOf(key)
+      if owner and owner ~= token then return {2, guardLeft, 0} end
+    end
+    firstText = firstText or int(tokensAfter(mark))
+    call('HSET', key, 'owner', token, 'count', '1', 'fence', firstText, 'since', topText)
+    expire(key, token, expiry)
+    return 1
+  end
+
+  local f = pcallRedis('HMGET', key, 'owner', 'count', 'fence', 'since', 'revoked', 'spare')
+  if f.err then
+    if not find(f.err, 'WRONGTYPE', 1, true) then error(f.err, 0) end
+    -- A string is another library's lock.
+    return call('TYPE', key).ok == 'string' and {2, left, 0} or {4}
+  end
+  local owner, count, fence, since = f[1], f[2], tonumber(f[3] or ''), tonumber(f[4] or '')
+  if not (owner and count and fence and since) then
+    -- Not made here, so never changed; respected if it looks like a lock.
+    return owner and count and left >= 0 and {2, left, 0} or {4}
+  end
+
+  if count == '0' then
+    left = left - (f[6] or 0)
+    if left <= 0 then
+      handOver(key, since)
+      return acquire(key, token, expiry, detail)
+    end
+  elseif owner == token and not f[5] then
+    expire(key, token, expiry)
+    return {1, fence, since}
+  end
+  if detail ~= '' and owner ~= token then
+    joinLine(key, token, detail)
+    if count == '0' and not f[6] then spareLine(key, left) end
+  end
+  return {2, left, math.floor((now - since) / 1000)}
+end

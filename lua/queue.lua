@@ -1,0 +1,84 @@
+-- queue.lua: the line of waiting processes, kept in the lock's own hash.
+--
+-- It is a doubly linked ring, so that joining, leaving and being served cost
+-- the same however long it is. For each waiter's token T:
+--   next:T, prev:T  its neighbours; the token '' is both ends of the line
+--   wait:T          "asked ttl sent": when its latest request ran, and that
+--                   request's detail (see acquire.lua)
+-- Results
+--   handOver publishes "token" or "token sent waited lease first last" on the
+--   waiter's channel. The long form is a grant: the lease of `lease` ms began
+--   `waited` microseconds or more after `sent`, with the tokens first to last.
+
+-- A place lapses unless its waiter asks again.
+local PLACE_MS = 3000
+-- A waiter that died in line holds the lock this long. The line then expires
+-- with the hash, so any number of dead waiters costs one such delay.
+local TURN_MS = 4500
+
+local function leaveLine(key, token)
+  local f = call('HMGET', key, 'prev:' .. token, 'next:' .. token)
+  if not f[1] then return end
+  call('HDEL', key, 'prev:' .. token, 'next:' .. token, 'wait:' .. token)
+  if f[1] == '' and f[2] == '' then
+    call('HDEL', key, 'prev:', 'next:')
+  else
+    call('HSET', key, 'next:' .. f[1], f[2], 'prev:' .. f[2], f[1])
+  end
+end
+
+-- liveAfter returns the first live waiter behind token, and its place. It
+-- drops the lapsed places before that one, and gives up after limit of them.
+local function liveAfter(key, token, limit)
+  for _ = 0, limit do
+    local waiter = call('HGET', key, 'next:' .. token)
+    if not waiter or waiter == '' then return end
+    local asked, ttl, sent = match(call('HGET', key, 'wait:' .. waiter), '^(%d+) (%d+) (%d+)')
+    if now - asked < PLACE_MS * 1000 then return waiter, tonumber(asked), tonumber(ttl), sent end
+    leaveLine(key, waiter)
+  end
+end
+
+local function joinLine(key, token, detail)
+  if call('HSET', key, 'wait:' .. token, int(now) .. ' ' .. detail) == 1 then
+    local tail = call('HGET', key, 'prev:') or ''
+    call('HSET', key, 'next:' .. tail, token, 'prev:' .. token, tail, 'next:' .. token, '', 'prev:', token)
+  else
+    -- Between them the waiters sweep the whole line, however long the hold.
+    liveAfter(key, token, 4)
+  end
+  liveAfter(key, '', 4)
+end
+
+-- A token is its client's id, a colon and a number. Publishing may be denied:
+-- the waiter then finds out at its next retry.
+local function notify(token, message)
+  pcallRedis('PUBLISH', match(ledger, '^(.*)remutex%-ledger:') .. 'wake:' .. match(token, '^(.*):'), message)
+end
+
+-- handOver ends the hold whose greatest token is since. The lock goes to the
+-- first live waiter, or else becomes free.
+local function handOver(key, since)
+  local waiter, asked, ttl, sent
+  if ledger and closedUntil <= now then waiter, asked, ttl, sent = liveAfter(key, '', 100) end
+  if not waiter then return remove(key) end
+
+  leaveLine(key, waiter)
+  local first, lease = int(tokensAfter(tonumber(since))), int(ttl < TURN_MS and ttl or TURN_MS)
+  call('HDEL', key, 'seq', 'revoked', 'spare')
+  call('HSET', key, 'owner', waiter, 'count', '1', 'fence', first, 'since', topText)
+  expire(key, waiter, lease)
+  if sent == '0' or replicated then
+    -- No replica has this yet: the waiter must confirm it with its own write.
+    notify(waiter, waiter)
+  else
+    notify(waiter, format('%s %s %d %s %s %s', waiter, sent, now - asked, lease, first, topText))
+  end
+end
+
+-- During a minimum hold the count is 0 and the expiry says when the lock opens.
+-- spareLine lets the hash outlive that moment, so that the line keeps its order.
+local function spareLine(key, left)
+  call('PEXPIRE', key, int(left + PLACE_MS))
+  call('HSET', key, 'spare', int(PLACE_MS))
+end

@@ -1,0 +1,39 @@
+-- release.lua: bring the count to 0 and pass the lock on, or give up a place
+-- in its line. Safe to repeat, because a token is never used again.
+--
+-- Arguments
+--   token   the lease's owner token
+--   linger  ms that remain of a minimum hold
+--   last    '' or, if the lease is older than this run of the server, its
+--           greatest fencing token (see restore in ledger.lua)
+-- Results
+--   1  released
+--   0  the lock was not this lease's
+--   5  released, but the lease had been revoked
+
+local function release(key, token, linger, last)
+  local f = pcallRedis('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:')
+  if f[1] ~= token then
+    if f[5] then leaveLine(key, token) end
+    if not ((guarded or last ~= '') and restore(key, token, last == '' and '0' or last, last ~= '')) then return 0 end
+    f = {}
+  elseif f[2] == '0' then
+    return 1
+  end
+
+  local revoked, waiters = f[4], f[5]
+  if linger ~= '0' and not revoked then
+    openLedger()
+    expire(key, '', linger)
+    call('HSET', key, 'count', '0')
+    local first = ledger and liveAfter(key, '', 4)
+    if waiters then spareLine(key, tonumber(linger)) end
+    if first then notify(first, first) end
+  elseif waiters then
+    openLedger()
+    handOver(key, f[3])
+  else
+    remove(key)
+  end
+  return revoked and 5 or 1
+end

@@ -1,0 +1,280 @@
+package remutex
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+)
+
+// Mutex is a lock shared by every process that uses the same prefix and name on
+// the same Redis. Get one from [Client.Mutex]. It is safe for concurrent use.
+//
+// Its holder is a goroutine. That goroutine may lock it again, through this or
+// any other Mutex for the same lock from the same Client, and the lock is free
+// after as many unlocks as locks.
+type Mutex struct {
+	client *Client
+	cfg    *config
+	key    string
+	err    error // why it cannot be used
+}
+
+var _ sync.Locker = (*Mutex)(nil)
+
+// patience is how long an attempt to lock goes on.
+type patience int
+
+const (
+	tryOnce patience = iota
+	untilDone
+	forever
+)
+
+// Lock waits for the lock, through any outage of Redis. It panics on an error
+// that retrying cannot mend, and, unless [WithOnLost] is set, when the caller's
+// hold on the lock has been lost.
+func (m *Mutex) Lock() {
+	if err := m.lock(context.Background(), forever); err != nil {
+		panic(err)
+	}
+}
+
+// TryLock makes one attempt and reports whether the caller has the lock. It
+// panics on an error that retrying cannot mend.
+func (m *Mutex) TryLock() bool {
+	ok, err := m.TryLockContext(context.Background())
+	if err != nil && !errors.Is(err, ErrUnavailable) && !errors.Is(err, ErrLost) {
+		panic(err)
+	}
+	return ok
+}
+
+// Unlock undoes one lock. It panics if the caller does not hold the lock, and,
+// unless [WithOnLost] is set, if the lock was lost. If Redis does not answer
+// within a second, the release goes on in the background.
+func (m *Mutex) Unlock() {
+	h, err := m.unlock(context.Background())
+	if err != nil && (h == nil || errors.Is(err, ErrLost) && h.term.cfg.onLost == nil) {
+		panic(err)
+	}
+}
+
+// LockContext waits for the lock until ctx ends. The error then matches
+// ctx.Err() and either [ErrBusy] or [ErrUnavailable]. ctx bounds only the wait:
+// its end does not release the lock. A nested call on a lost hold returns [ErrLost].
+func (m *Mutex) LockContext(ctx context.Context) error { return m.lock(ctx, untilDone) }
+
+// TryLockContext makes one attempt. A lock that is busy gives false and no error.
+func (m *Mutex) TryLockContext(ctx context.Context) (bool, error) {
+	err := m.lock(ctx, tryOnce)
+	if err == ErrBusy { //nolint:errorlint // a wrapped one comes with the end of ctx
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// UnlockContext undoes one lock, even if ctx has ended. It returns [ErrNotHeld]
+// and changes nothing if the caller does not hold the lock. After any other
+// error the lock is undone all the same: [ErrLost] says that it had been lost,
+// and [ErrUnavailable] that the release goes on in the background.
+func (m *Mutex) UnlockContext(context.Context) error {
+	_, err := m.unlock(context.Background())
+	return err
+}
+
+// Do locks, calls fn with [Mutex.Context] of ctx, and unlocks, also when fn
+// panics. It returns the error of [Mutex.LockContext] or of fn, or [ErrLost] if
+// the lock was lost meanwhile.
+func (m *Mutex) Do(ctx context.Context, fn func(context.Context) error) (err error) {
+	if fn == nil {
+		return invalid("Do needs a function")
+	}
+	if err := m.LockContext(ctx); err != nil {
+		return err
+	}
+	held := m.derive(ctx, false)
+	defer func() {
+		cause := context.Cause(held)
+		h, unlockErr := m.unlock(context.Background())
+		held.cancel(errReleased) // an outer hold may last much longer
+		switch {
+		case h != nil && !errors.Is(unlockErr, ErrLost):
+			if errors.Is(err, context.Canceled) && errors.Is(cause, ErrClosed) {
+				err = errors.Join(cause, err)
+			}
+		case err == nil:
+			err = unlockErr
+		case errors.Is(err, context.Canceled):
+			// The loss did the cancelling, and must not pass for the caller's own.
+			err = fmt.Errorf("%w (the work ended with: %s)", unlockErr, err.Error())
+		case !errors.Is(err, ErrLost):
+			err = errors.Join(unlockErr, err)
+		}
+	}()
+	return fn(held)
+}
+
+func (m *Mutex) name() string { return m.key[len(m.cfg.prefix):] }
+
+func (m *Mutex) caller() int64 {
+	if m.cfg.nonReentrant {
+		return anyone
+	}
+	return goroutineID()
+}
+
+func (m *Mutex) usable() error {
+	if m.client == nil {
+		return invalid("a Mutex must come from Client.Mutex")
+	}
+	return m.err
+}
+
+func (m *Mutex) lock(ctx context.Context, p patience) error {
+	switch err := m.usable(); {
+	case err != nil:
+		return err
+	case ctx == nil:
+		return invalid("the context is nil")
+	case m.client.isClosed():
+		return lockError(m.name(), ErrClosed)
+	}
+	start := m.cfg.observedNow()
+	h, arrival := m.client.owners.arrive(m.key, m.caller(), m.lenderIn(ctx), p != tryOnce)
+	if arrival == entered {
+		return m.deepen(ctx, h, p)
+	}
+	err := m.wait(ctx, h, arrival, p)
+	m.cfg.observe(ctx, Event{Kind: EventWait, Name: m.name(), Start: start, Err: err})
+	return err
+}
+
+// wait takes h from its arrival to the lock. A busy tryOnce gives a bare ErrBusy.
+func (m *Mutex) wait(ctx context.Context, h *hold, arrival arrival, p patience) error {
+	if arrival == refused {
+		return m.failure(ctx, h, h.lock.verdict.now(ErrBusy))
+	}
+	if p == untilDone && m.cfg.maxWait > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, m.cfg.maxWait)
+		defer cancel()
+	}
+	if arrival == queued {
+		select {
+		case <-h.ready:
+		case <-ctx.Done():
+			if m.client.owners.withdraw(h) {
+				return m.failure(ctx, h, ctx.Err())
+			}
+		case <-m.client.closed:
+			if m.client.owners.withdraw(h) {
+				return m.failure(ctx, h, ErrClosed)
+			}
+		}
+		if h.admission() == entered {
+			return m.deepen(ctx, h, p)
+		}
+	}
+	t, err := m.contend(ctx, h, p)
+	if err != nil {
+		return m.failure(ctx, h, err)
+	}
+	t.since = m.cfg.observedNow()
+	m.client.owners.own(h, t)
+	return nil
+}
+
+// failure words the error that ended h's wait.
+func (m *Mutex) failure(ctx context.Context, h *hold, err error) error {
+	switch err { //nolint:errorlint // only the bare values mean this
+	case ErrBusy:
+		return err
+	case ctx.Err():
+		err = fmt.Errorf("%w: %w", h.lock.verdict.now(errNoAnswer), err)
+		if cause := context.Cause(ctx); errors.Is(cause, ErrLost) {
+			err = fmt.Errorf("%w: %w", err, cause)
+		}
+	}
+	return lockError(m.name(), err)
+}
+
+// contend gets a lease for h, which is at the lock's gate: the one that the
+// goroutine before it left, or one from Redis. If it fails, h has left the gate.
+func (m *Mutex) contend(ctx context.Context, h *hold, p patience) (term, error) {
+	var b *bid
+	switch left := h.baton.(type) {
+	case *lease:
+		if t, ok := left.adopt(m.cfg); ok {
+			return t, nil
+		}
+	case *bid:
+		if left.adopt(m.cfg) {
+			b = left
+		}
+	}
+	if b == nil {
+		if h.baton != nil {
+			h.baton.drop()
+		}
+		b = newBid(m, &h.lock.verdict, p != tryOnce)
+	}
+	t, err := b.await(ctx, p)
+	if err == nil {
+		return t, nil
+	}
+	// A wait that merely ran out leaves this process's place to the next goroutine.
+	if !b.queue || ctx.Err() == nil || !m.client.owners.pass(h, b) {
+		b.drop()
+		m.client.owners.vacate(h)
+	}
+	return term{}, err
+}
+
+// deepen completes a lock that h has entered without a new lease.
+func (m *Mutex) deepen(ctx context.Context, h *hold, p patience) error {
+	err := h.term.lease.check()
+	switch {
+	case err != nil:
+	case ctx.Err() != nil:
+		err = lockError(m.name(), fmt.Errorf("%w: %w", ErrBusy, ctx.Err()))
+	default:
+		// Without an answer from Redis it goes ahead on the lease.
+		if err = h.term.lease.writeCount(ctx, &h.lock.count); !errors.Is(err, ErrLost) {
+			return nil
+		}
+	}
+	if p == forever && h.term.cfg.onLost != nil {
+		return nil // the loss has been reported, and the caller is going to unlock
+	}
+	_, _ = m.unlock(ctx) // err says more than its result would
+	return err
+}
+
+// unlock undoes one lock, and returns the caller's hold if it has one. The end
+// of ctx only cuts short the wait for Redis's answer.
+func (m *Mutex) unlock(ctx context.Context) (*hold, error) {
+	if err := m.usable(); err != nil {
+		return nil, err
+	}
+	owners := &m.client.owners
+	h, over := owners.leave(m.key, m.caller())
+	if h == nil {
+		return nil, lockError(m.name(), errNotHolder)
+	}
+	t := h.term
+	for at := h; over != nil && at != over.lender; at = at.lender {
+		t.lease.endContexts(at, errReleased)
+	}
+	if over == nil || over.lender != nil {
+		return h, t.lease.writeCount(ctx, &h.lock.count)
+	}
+
+	defer t.cfg.observe(context.Background(), Event{Kind: EventHold, Name: m.name(), Start: t.since})
+	if t.lease.passable() && owners.pass(over, t.lease) {
+		return h, nil
+	}
+	t.lease.drop()
+	owners.vacate(over)
+	return h, t.lease.awaitRelease(ctx)
+}
