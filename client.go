@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"reflect"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,18 +21,7 @@ const closeWait = 5 * time.Second
 //go:embed lua/*.lua
 var luaFiles embed.FS
 
-// script is the Lua files joined, each after those that it calls.
-var script = func() string {
-	var joined strings.Builder
-	for _, name := range []string{"server", "ledger", "queue", "acquire", "renew", "release", "revoke", "inspect", "batch"} {
-		source, err := luaFiles.ReadFile("lua/" + name + ".lua")
-		if err != nil {
-			panic(err)
-		}
-		joined.Write(source)
-	}
-	return joined.String()
-}()
+var scripts = store.LoadScripts(luaFiles)
 
 // Client makes mutexes on one Redis deployment. Use one for the whole process:
 // re-entry and the order among goroutines hold within a Client.
@@ -66,7 +54,9 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 	host, _ := os.Hostname() // only a label, so it may be empty
 	id := fmt.Sprintf("%s:%d:%s", host, os.Getpid(), rand.Text()[:16])
 	warn := func(msg string, reason error) { cfg.log().Warn(msg, "reason", reason) }
-	return &Client{cfg: cfg, store: store.New(rdb, script, id, warn), closed: make(chan struct{})}, nil
+	c := &Client{cfg: cfg, store: store.New(rdb, scripts, id, warn), closed: make(chan struct{})}
+	c.watchdog.now = c.store.Now
+	return c, nil
 }
 
 // Mutex returns the lock called name, which is any 1 to 1,024 bytes. It is cheap
@@ -96,7 +86,7 @@ func (c *Client) Mutex(name string, opts ...Option) *Mutex {
 func (c *Client) Close() error {
 	c.closeOnce.Do(func() { close(c.closed) })
 	for _, l := range c.watchdog.all() {
-		l.endContexts(nil, lockError(l.name(), ErrClosed))
+		l.interrupt()
 	}
 	c.store.Close()
 	// Polling here spares every lock and unlock a signal.
@@ -108,7 +98,7 @@ func (c *Client) Close() error {
 	var err error
 	for _, l := range c.watchdog.all() {
 		if l.giveUpRelease() {
-			err = lockError(l.name(), fmt.Errorf("%w: the lock is left to expire", ErrUnavailable))
+			err = lockError(l.name, fmt.Errorf("%w: the lock is left to expire", ErrUnavailable))
 		}
 	}
 	return err
@@ -121,4 +111,13 @@ func (c *Client) isClosed() bool {
 	default:
 		return false
 	}
+}
+
+// interrupt tells the lease's waiter or holder of Close.
+func (l *lease) interrupt() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.checkLocked() // a loss that is due comes first, and keeps its cause
+	l.endContextsLocked(nil, lockError(l.name, ErrClosed))
+	l.notifyLocked()
 }

@@ -83,7 +83,7 @@ func (l *lease) addContext(c *holdContext) {
 	case err != nil:
 		c.cancel(err)
 	case l.client.isClosed():
-		c.cancel(lockError(l.name(), ErrClosed))
+		c.cancel(lockError(l.name, ErrClosed))
 	default:
 		if len(l.contexts) == cap(l.contexts) {
 			// A long hold may see any number of contexts end through their parents.
@@ -94,16 +94,16 @@ func (l *lease) addContext(c *holdContext) {
 	}
 }
 
-// endContexts ends the contexts of h, or with a nil h all of them.
-func (l *lease) endContexts(h *hold, cause error) {
+func (l *lease) endContexts(h *hold) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.contexts) > 0 {
 		_ = l.checkLocked() // a loss that is due comes first, and keeps its cause
-		l.endContextsLocked(h, cause)
+		l.endContextsLocked(h, errReleased)
 	}
 }
 
+// endContextsLocked ends the contexts of h, or with a nil h all of them.
 func (l *lease) endContextsLocked(h *hold, cause error) {
 	l.contexts = slices.DeleteFunc(l.contexts, func(c *holdContext) bool {
 		ends := h == nil || c.hold == h

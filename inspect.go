@@ -55,11 +55,11 @@ func (c *Client) List(ctx context.Context, pattern string) iter.Seq2[LockInfo, e
 		pattern = "*"
 	}
 	return func(yield func(LockInfo, error) bool) {
-		var page []*store.Op
+		var page []store.Op
 		flush := func() bool {
-			err := c.submitAll(ctx, page...)
+			err := c.submitAll(ctx, page)
 			for i := 0; err == nil && i < len(page); i++ {
-				switch op := page[i]; {
+				switch op := &page[i]; {
 				case op.Err == nil:
 					if !yield(c.lockInfo(op), nil) {
 						return false
@@ -122,8 +122,9 @@ func (c *Client) ask(ctx context.Context, kind store.Kind, name, token string) (
 	if m.err != nil {
 		return nil, m.err
 	}
-	op := c.adminOp(kind, m.key, token)
-	switch err := c.submitAll(ctx, op); {
+	ops := []store.Op{c.adminOp(kind, m.key, token)}
+	op := &ops[0]
+	switch err := c.submitAll(ctx, ops); {
 	case err != nil:
 		return nil, lockError(name, err)
 	case errors.Is(op.Err, store.ErrNotOwner):
@@ -134,16 +135,16 @@ func (c *Client) ask(ctx context.Context, kind store.Kind, name, token string) (
 	return op, nil
 }
 
-func (c *Client) adminOp(kind store.Kind, key, token string) *store.Op {
-	return &store.Op{Kind: kind, Prefix: c.cfg.prefix, Key: key, Token: token, Acks: c.cfg.acks}
+func (c *Client) adminOp(kind store.Kind, key, token string) store.Op {
+	return store.Op{Kind: kind, Prefix: c.cfg.prefix, Key: key, Token: token, Acks: c.cfg.acks}
 }
 
-type answers chan struct{}
+type answers chan store.Op
 
-func (a answers) Receive(*store.Op) { a <- struct{}{} }
+func (a answers) Receive(op *store.Op) { a <- *op }
 
-// submitAll waits for the answers to ops. After an error they must not be read.
-func (c *Client) submitAll(ctx context.Context, ops ...*store.Op) error {
+// submitAll replaces ops with their answers, in any order.
+func (c *Client) submitAll(ctx context.Context, ops []store.Op) error {
 	if c.isClosed() {
 		return ErrClosed
 	}
@@ -152,9 +153,9 @@ func (c *Client) submitAll(ctx context.Context, ops ...*store.Op) error {
 		op.Done = answered
 		c.store.Submit(op)
 	}
-	for range ops {
+	for i := range ops {
 		select {
-		case <-answered:
+		case ops[i] = <-answered:
 		case <-ctx.Done():
 			return fmt.Errorf("%w: %w", errNoAnswer, ctx.Err())
 		case <-c.closed:

@@ -13,13 +13,13 @@ import (
 
 // This file keeps the rule that everything rests on: a goroutine holds a lock
 // only until the send time of its latest request that Redis confirmed, plus the
-// lease, less a margin. trustedUntil states it, begin and renewed are the only
-// writers of the deadline, and checkLocked enforces it.
+// lease, less a margin. trustedUntil states it, beginLocked and renewedLocked
+// alone write the deadline, and checkLocked enforces it.
 
 const (
 	// turn is how long after its grant a lease may pass from goroutine to
 	// goroutine. Then it goes back through Redis, where other processes wait.
-	turn = 2 * time.Millisecond
+	turn = time.Millisecond
 	// answerWait is how long an unlock or a nested lock waits for Redis.
 	answerWait = time.Second
 	// soon is when a lease is renewed that Redis knows only in part: one that
@@ -27,7 +27,9 @@ const (
 	soon = 20 * time.Millisecond
 )
 
-// leaseState only moves down this list.
+// instant is a time on the monotonic clock of [store.Store.Now]. Zero is none.
+type instant = store.Instant
+
 type leaseState uint8
 
 const (
@@ -38,9 +40,10 @@ const (
 	released
 )
 
-// lease is one owner token's life in Redis.
+// lease is one owner token's life in Redis. It never returns to wanted or held.
 type lease struct {
 	client *Client
+	name   string
 	key    string
 	token  string
 	alarm  alarm // guarded by the watchdog
@@ -51,54 +54,67 @@ type lease struct {
 	cfg      *config // the current holder's; all of them agree on sameLease
 	state    leaseState
 	view     store.LeaseState
-	written  int       // the greatest view.Seq that Redis has confirmed
-	granted  time.Time // zero if it never was
-	deadline time.Time
-	failures int   // in a row
-	fault    error // the latest of them
-	releases int   // how many were sent
+	written  int     // the greatest view.Seq that Redis has confirmed
+	granted  instant // none if it never was
+	deadline instant
+	due      instant // when the watchdog sends the next request
+	failures int     // in a row
+	fault    error   // the latest of them
+	releases int     // how many were sent
 	loss     error
 	contexts []*holdContext
-	changed  chan struct{} // closed and cleared when a waiter should look again
+	sleepers *sleeper
 }
 
 // trustedUntil returns when a holder must let go unless a later request is
 // confirmed. Others can enter at g.Start + g.Lease at the earliest. The holder
 // is promised a tenth of its TTL in which to stop; the rest of the margin is for
 // late timers and clocks that run at different rates.
-func trustedUntil(g store.Grant, ttl time.Duration) time.Time {
-	return g.Start.Add(g.Lease - ttl/10 - g.Lease/20 - 10*time.Millisecond)
+func trustedUntil(g store.Grant, ttl time.Duration) instant {
+	return g.Start + g.Lease - ttl/10 - g.Lease/20 - 10*time.Millisecond
 }
 
-// begin makes the lease held, unless g leaves too little time to renew it.
-func (l *lease) begin(g store.Grant) (term, bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	now, deadline := time.Now(), trustedUntil(g, l.cfg.ttl)
-	if deadline.Sub(now) < g.Lease/5 {
-		return term{}, false
+// beginLocked makes the lease held, unless g leaves too little time to renew it.
+func (l *lease) beginLocked(g store.Grant) bool {
+	now, deadline := l.now(), trustedUntil(g, l.cfg.ttl)
+	if deadline-now < g.Lease/5 {
+		return false
 	}
 	l.state, l.granted, l.deadline = held, now, deadline
 	l.view = store.LeaseState{Count: 1, Fence: g.FirstFence, LastFence: g.LastFence, Heard: now}
 	if g.Lease < l.cfg.ttl {
-		l.wakeAtLocked(now.Add(soon))
+		l.scheduleLocked(now + soon)
 	} else {
-		l.wakeAtLocked(g.Start.Add(g.Lease / 3))
+		l.scheduleLocked(g.Start + g.Lease/3)
 	}
-	return term{lease: l, cfg: l.cfg, fence: l.view.Fence}, true
+	return true
 }
 
-// check returns the loss, if the lease has been lost.
-func (l *lease) check() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.checkLocked()
+func (l *lease) renewedLocked(op *store.Op) (fault error) {
+	switch {
+	case !l.isHeldLocked():
+		// An answer after the deadline revives nothing.
+	case isRefusal(op.Err):
+		l.loseLocked(op.Err.Error())
+	case op.Err != nil:
+		l.retryLocked(op.Err)
+		return op.Err
+	default:
+		l.deadline = max(l.deadline, trustedUntil(op.Grant, l.cfg.ttl))
+		l.failures, l.fault, l.view.Heard = 0, nil, l.now()
+		l.notifyLocked()
+		if l.written = max(l.written, op.Lease.Seq); l.written == l.view.Seq {
+			l.scheduleLocked(op.Grant.Start + op.Grant.Lease/3)
+		}
+	}
+	return nil
 }
 
-// checkLocked reads the clock itself: after a pause of the whole process, the
-// holder may run before the watchdog does.
+// checkLocked returns the loss, if there has been one. It reads the clock
+// itself: after a pause of the whole process, the holder may run before the
+// watchdog does.
 func (l *lease) checkLocked() error {
-	if l.state == held && time.Until(l.deadline) <= 0 {
+	if l.state == held && l.now() >= l.deadline {
 		reason := "it could not be renewed in time"
 		if l.fault != nil {
 			reason += ": " + l.fault.Error()
@@ -108,28 +124,36 @@ func (l *lease) checkLocked() error {
 	return l.loss
 }
 
+func (l *lease) check() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.checkLocked()
+}
+
+func (l *lease) isHeldLocked() bool { return l.checkLocked() == nil && l.state == held }
+
 func (l *lease) loseLocked(reason string) {
-	if l.state == held {
-		l.state = lost
-		l.client.watchdog.forget(l)
-	}
-	name, cfg, loss := l.nameLocked(), l.cfg, lockError(l.nameLocked(), fmt.Errorf("%w: %s", ErrLost, reason))
+	cfg, loss := l.cfg, lockError(l.name, fmt.Errorf("%w: %s", ErrLost, reason))
 	l.loss = loss
 	l.endContextsLocked(nil, loss)
 	l.notifyLocked()
+	if l.state == held {
+		l.state = lost
+		l.scheduleLocked(0)
+	}
 	// The user's code runs apart, so that it cannot delay the next lock's loss.
 	go func() {
-		l.logLoss(cfg, name, loss)
+		l.logLoss(cfg, loss)
 		if cfg.onLost != nil {
-			cfg.onLost(name, loss)
+			cfg.onLost(l.name, loss)
 		}
 	}()
 }
 
-func (l *lease) logLoss(cfg *config, name string, loss error) {
+func (l *lease) logLoss(cfg *config, loss error) {
 	l.lossLogged.Do(func() {
-		cfg.log().Error("remutex: lock lost", "lock", name, "error", loss)
-		cfg.observe(context.Background(), Event{Kind: EventLoss, Name: name, Err: loss})
+		cfg.log().Error("remutex: lock lost", "lock", l.name, "error", loss)
+		cfg.observe(context.Background(), Event{Kind: EventLoss, Name: l.name, Err: loss})
 	})
 }
 
@@ -141,9 +165,9 @@ func (l *lease) passable() bool {
 }
 
 func (l *lease) passableLocked() bool {
-	// A turn is over long before the deadline that begin accepts.
-	return l.state == held && time.Since(l.granted) < turn &&
-		l.view.Fence < l.view.LastFence && l.cfg.minHold == 0 && !l.client.isClosed()
+	// A turn is over long before any deadline that beginLocked accepts.
+	return l.state == held && l.view.Fence < l.view.LastFence && l.cfg.minHold == 0 &&
+		l.now()-l.granted < turn && !l.client.isClosed()
 }
 
 // adopt starts the next goroutine's term on this lease, with the next token.
@@ -154,171 +178,96 @@ func (l *lease) adopt(cfg *config) (term, bool) {
 		return term{}, false
 	}
 	if l.written == l.view.Seq {
-		l.wakeAtLocked(l.granted.Add(soon))
+		l.scheduleLocked(l.granted + soon)
 	}
 	l.cfg = cfg
 	l.view.Count = 1
 	l.view.Fence++
 	l.view.Seq++
-	return term{lease: l, cfg: cfg, fence: l.view.Fence}, true
+	return l.termLocked(), true
 }
+
+func (l *lease) termLocked() term { return term{lease: l, cfg: l.cfg, fence: l.view.Fence} }
 
 // writeCount tells Redis the hold count, and waits a while for its answer.
 func (l *lease) writeCount(ctx context.Context, count *atomic.Int64) error {
 	l.mu.Lock()
 	// Reading the count under mu gives the latest one the greatest Seq. It is 0
 	// between two holders, when a release or the next holder's 1 follows.
-	if n := int(max(1, count.Load())); l.checkLocked() == nil && l.state == held && n != l.view.Count {
+	if n := int(max(1, count.Load())); l.isHeldLocked() && n != l.view.Count {
 		l.view.Count = n
 		l.view.Seq++
-		l.renewLocked()
+		l.sendLocked(store.Renew)
 	}
 	seq := l.view.Seq
 	return l.awaitAndUnlock(ctx, func() bool { return l.state != held || l.written >= seq })
 }
 
-// wake is the watchdog's call.
-func (l *lease) wake() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	switch {
-	case l.state == releasing:
-		l.retryReleaseLocked()
-	case l.checkLocked() != nil || l.state != held:
-	case l.client.isClosed():
-		l.wakeAtLocked(l.deadline)
-	default:
-		l.renewLocked()
+// awaitAndUnlock waits for done, for answerWait at most, and unlocks mu. It
+// returns the loss if there was one, and ErrUnavailable if Redis did not answer.
+func (l *lease) awaitAndUnlock(ctx context.Context, done func() bool) error {
+	for now, limit := instant(0), l.now()+answerWait; !done() && ctx.Err() == nil && now < limit; {
+		if l.sleepLocked(ctx, limit); !done() {
+			now = l.now()
+		}
 	}
+	cfg, loss, fault := l.cfg, l.checkLocked(), l.fault
+	answered := done() && (l.state != released || fault == nil)
+	l.mu.Unlock()
+	switch {
+	case loss != nil:
+		l.logLoss(cfg, loss) // the caller may be about to panic
+		return loss
+	case answered || ctx.Err() != nil:
+		return nil
+	case fault == nil:
+		fault = fmt.Errorf("no answer within %v", answerWait)
+		l.client.faults.note(cfg, "writing the hold count", l.name, fault)
+	}
+	return lockError(l.name, fmt.Errorf("%w: %w", ErrUnavailable, fault))
 }
 
-func (l *lease) renewLocked() {
-	l.submitLocked(store.Renew)
-	l.wakeAtLocked(time.Now().Add(l.hedgeLocked()))
+// sendLocked sends a renewal or a release, and schedules another in case it hangs.
+func (l *lease) sendLocked(kind store.Kind) {
+	now, op := l.now(), l.opLocked(kind, l)
+	if op.Lease = l.view; l.granted != 0 {
+		op.Keep = max(0, l.granted+l.cfg.minHold-now)
+	}
+	l.client.store.Submit(op)
+	l.scheduleLocked(now + l.hedgeLocked())
+}
+
+func (l *lease) opLocked(kind store.Kind, done store.Receiver) store.Op {
+	return store.Op{Kind: kind, Prefix: l.cfg.prefix, Key: l.key, Token: l.token, Acks: l.cfg.acks, TTL: l.cfg.ttl, Done: done}
+}
+
+func (l *lease) hedgeLocked() time.Duration { return min(l.cfg.ttl/8, 750*time.Millisecond) }
+
+func (l *lease) retryLocked(fault error) {
+	l.failures, l.fault = l.failures+1, fault
+	l.scheduleLocked(l.now() + min(5*time.Millisecond<<min(l.failures, 8), l.hedgeLocked()/2))
 }
 
 // Receive takes the answer to a renewal or a release.
 func (l *lease) Receive(op *store.Op) {
-	l.mu.Lock()
-	cfg, name := l.cfg, l.nameLocked()
-	var fault error
+	action, receive := "releasing", (*lease).releasedLocked
 	if op.Kind == store.Renew {
-		fault = l.renewedLocked(op)
-	} else {
-		fault = l.releasedLocked(op)
+		action, receive = "renewing", (*lease).renewedLocked
 	}
+	l.mu.Lock()
+	cfg, fault := l.cfg, receive(l, op)
 	l.mu.Unlock()
-	switch {
-	case fault == nil:
-	case op.Kind == store.Renew:
-		l.client.faults.note(cfg, "renewing", name, fault)
-		cfg.observe(context.Background(), Event{Kind: EventRenewalError, Name: name, Err: lockError(name, publicError(fault))})
-	default:
-		l.client.faults.note(cfg, "releasing", name, fault)
+	if fault == nil {
+		return
 	}
-}
-
-func (l *lease) renewedLocked(op *store.Op) (fault error) {
-	switch {
-	case l.checkLocked() != nil || l.state != held:
-		// An answer after the deadline revives nothing.
-	case isRefusal(op.Err):
-		l.loseLocked(op.Err.Error())
-	case op.Err != nil:
-		l.wakeAtLocked(l.retryAtLocked(op.Err))
-		return op.Err
-	default:
-		if until := trustedUntil(op.Grant, l.cfg.ttl); until.After(l.deadline) {
-			l.deadline = until
-		}
-		l.failures, l.fault, l.view.Heard = 0, nil, time.Now()
-		if l.written = max(l.written, op.Lease.Seq); l.written == l.view.Seq {
-			l.wakeAtLocked(op.Grant.Start.Add(op.Grant.Lease / 3))
-		}
-		l.notifyLocked()
+	l.client.faults.note(cfg, action, l.name, fault)
+	if op.Kind == store.Renew {
+		cfg.observe(context.Background(), Event{Kind: EventRenewalError, Name: l.name, Err: lockError(l.name, publicError(fault))})
 	}
-	return nil
 }
 
 func isRefusal(err error) bool {
 	return errors.Is(err, store.ErrNotOwner) || errors.Is(err, store.ErrRevoked)
 }
 
-func (l *lease) submitLocked(kind store.Kind) {
-	op := l.opLocked(kind, l)
-	op.Lease = l.view
-	if l.cfg.minHold > 0 && !l.granted.IsZero() {
-		op.Keep = l.cfg.minHold - time.Since(l.granted)
-	}
-	l.client.store.Submit(op)
-}
-
-func (l *lease) opLocked(kind store.Kind, done store.Receiver) *store.Op {
-	return &store.Op{Kind: kind, Prefix: l.cfg.prefix, Key: l.key, Token: l.token, Acks: l.cfg.acks, TTL: l.cfg.ttl, Done: done}
-}
-
-// hedgeLocked is how long a request may hang before another is sent past it.
-func (l *lease) hedgeLocked() time.Duration { return min(l.cfg.ttl/8, 750*time.Millisecond) }
-
-func (l *lease) retryAtLocked(fault error) time.Time {
-	l.failures, l.fault = l.failures+1, fault
-	return time.Now().Add(min(5*time.Millisecond<<min(l.failures, 8), l.hedgeLocked()/2))
-}
-
-// wakeAtLocked sets the watchdog's next call, for a held lease no later than its deadline.
-func (l *lease) wakeAtLocked(at time.Time) {
-	if l.state == held && at.After(l.deadline) {
-		at = l.deadline
-	}
-	l.client.watchdog.set(l, at)
-}
-
-func (l *lease) notifyLocked() {
-	if l.changed != nil {
-		close(l.changed)
-		l.changed = nil
-	}
-}
-
-// awaitAndUnlock waits for done, for answerWait at most, and unlocks mu. It
-// returns the loss if there was one, and ErrUnavailable if it gave up.
-func (l *lease) awaitAndUnlock(ctx context.Context, done func() bool) error {
-	patience := time.NewTimer(answerWait)
-	defer patience.Stop()
-	for waiting := true; waiting && !done(); l.mu.Lock() {
-		if l.changed == nil {
-			l.changed = make(chan struct{})
-		}
-		changed := l.changed
-		l.mu.Unlock()
-		select {
-		case <-changed:
-		case <-patience.C:
-			waiting = false
-		case <-ctx.Done():
-			waiting = false
-		}
-	}
-	cfg, name, loss, fault := l.cfg, l.nameLocked(), l.checkLocked(), l.fault
-	answered := done() && (l.state != released || fault == nil)
-	l.mu.Unlock()
-	switch {
-	case loss != nil:
-		l.logLoss(cfg, name, loss) // the caller may be about to panic
-		return loss
-	case answered || ctx.Err() != nil:
-		return nil
-	case fault == nil:
-		fault = fmt.Errorf("no answer within %v", answerWait)
-		l.client.faults.note(cfg, "writing the hold count or releasing", name, fault)
-	}
-	return lockError(name, fmt.Errorf("%w: %w", ErrUnavailable, fault))
-}
-
-func (l *lease) name() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.nameLocked()
-}
-
-func (l *lease) nameLocked() string { return l.key[len(l.cfg.prefix):] }
+func (l *lease) now() instant { return l.client.store.Now() }

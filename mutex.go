@@ -153,7 +153,7 @@ func (m *Mutex) lock(ctx context.Context, p patience) error {
 // wait takes h from its arrival to the lock. A busy tryOnce gives a bare ErrBusy.
 func (m *Mutex) wait(ctx context.Context, h *hold, arrival arrival, p patience) error {
 	if arrival == refused {
-		return m.failure(ctx, h, h.lock.verdict.now(ErrBusy))
+		return m.failure(ctx, h, h.lock.verdict.at(m.client.store.Now(), ErrBusy))
 	}
 	if p == untilDone && m.cfg.maxWait > 0 {
 		var cancel context.CancelFunc
@@ -191,7 +191,7 @@ func (m *Mutex) failure(ctx context.Context, h *hold, err error) error {
 	case ErrBusy:
 		return err
 	case ctx.Err():
-		err = fmt.Errorf("%w: %w", h.lock.verdict.now(errNoAnswer), err)
+		err = fmt.Errorf("%w: %w", h.lock.verdict.at(m.client.store.Now(), errNoAnswer), err)
 		if cause := context.Cause(ctx); errors.Is(cause, ErrLost) {
 			err = fmt.Errorf("%w: %w", err, cause)
 		}
@@ -264,7 +264,7 @@ func (m *Mutex) unlock(ctx context.Context) (*hold, error) {
 	}
 	t := h.term
 	for at := h; over != nil && at != over.lender; at = at.lender {
-		t.lease.endContexts(at, errReleased)
+		t.lease.endContexts(at)
 	}
 	if over == nil || over.lender != nil {
 		return h, t.lease.writeCount(ctx, &h.lock.count)

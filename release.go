@@ -3,7 +3,6 @@ package remutex
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/remutex/remutex/internal/store"
 )
@@ -11,18 +10,23 @@ import (
 // abandonedTries is how often the release of a lease that was never used is sent.
 const abandonedTries = 3
 
-// drop spends the lease's token and starts its release. A second call sends the
-// release again, for an acquire that may have run after the first.
+// drop spends the lease's token and starts its release.
 func (l *lease) drop() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.dropLocked()
+}
+
+// dropLocked may come again, for an acquire that may have run after the release.
+func (l *lease) dropLocked() {
 	_ = l.checkLocked() // awaitRelease reports the loss
 	if l.state != releasing {
 		l.state, l.failures, l.fault = releasing, 0, nil
 		l.client.unfinished.Add(1)
 	}
-	l.sendReleaseLocked()
+	l.releases++
 	l.notifyLocked()
+	l.sendLocked(store.Release)
 }
 
 // awaitRelease waits a while for Redis to confirm what drop started.
@@ -31,16 +35,11 @@ func (l *lease) awaitRelease(ctx context.Context) error {
 	return l.awaitAndUnlock(ctx, func() bool { return l.state == released })
 }
 
-func (l *lease) sendReleaseLocked() {
-	l.releases++
-	l.submitLocked(store.Release)
-	l.wakeAtLocked(time.Now().Add(l.hedgeLocked()))
-}
-
-// retryReleaseLocked sends the release again while that can still free the lock sooner.
-func (l *lease) retryReleaseLocked() {
-	if l.granted.IsZero() && l.releases < abandonedTries || time.Since(l.view.Heard) < l.cfg.ttl {
-		l.sendReleaseLocked()
+// repeatReleaseLocked sends the release again while that can still free the lock sooner.
+func (l *lease) repeatReleaseLocked() {
+	if l.granted == 0 && l.releases < abandonedTries || l.granted != 0 && l.now() < l.view.Heard+l.cfg.ttl {
+		l.releases++
+		l.sendLocked(store.Release)
 		return
 	}
 	if l.fault == nil {
@@ -54,15 +53,15 @@ func (l *lease) releasedLocked(op *store.Op) (fault error) {
 		return nil
 	}
 	if op.Err != nil && !isRefusal(op.Err) {
-		if l.wakeAtLocked(l.retryAtLocked(op.Err)); store.IsPermanent(op.Err) {
+		if l.retryLocked(op.Err); store.IsPermanent(op.Err) {
 			l.finishReleaseLocked()
 		}
 		return op.Err
 	}
 	// Finding another owner proves nothing if an earlier attempt may have run,
 	// or if the lease may have run out since the unlock.
-	gone := op.Err != nil && l.releases == 1 && time.Now().Before(l.deadline)
-	if l.loss == nil && !l.granted.IsZero() && (gone || errors.Is(op.Err, store.ErrRevoked)) {
+	gone := op.Err != nil && l.releases == 1 && l.now() < l.deadline
+	if l.loss == nil && l.granted != 0 && (gone || errors.Is(op.Err, store.ErrRevoked)) {
 		l.loseLocked(op.Err.Error())
 	}
 	l.fault = nil
@@ -80,25 +79,12 @@ func (l *lease) giveUpRelease() bool {
 	}
 	l.fault = ErrClosed
 	l.finishReleaseLocked()
-	return !l.granted.IsZero()
+	return l.granted != 0
 }
 
 func (l *lease) finishReleaseLocked() {
 	l.state = released
-	l.client.watchdog.forget(l)
-	l.client.unfinished.Add(-1)
 	l.notifyLocked()
-}
-
-// spend ends a lease that has left nothing in Redis so far.
-func (l *lease) spend() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.state = released
-}
-
-func (l *lease) isSpent() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.state >= releasing
+	l.scheduleLocked(0)
+	l.client.unfinished.Add(-1)
 }

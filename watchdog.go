@@ -2,63 +2,65 @@ package remutex
 
 import (
 	"container/heap"
+	"context"
+	"slices"
 	"sync"
 	"time"
+
+	"github.com/remutex/remutex/internal/store"
 )
 
-// watchdog wakes each lease when it is due: to renew, to repeat a request that
-// hangs or has failed, or to find that its deadline has come. Waking never
-// blocks, so one timer serves any number of leases, and there is no goroutine
-// between its calls.
+// watchdog wakes each lease when its time comes: to renew, to repeat a request
+// that hangs or has failed, to end a sleep, or to find its deadline passed.
+// Waking never blocks, so one timer serves any number of leases, and there is no
+// goroutine between its calls.
 type watchdog struct {
+	now func() instant
+
 	mu     sync.Mutex
 	leases byAlarm
 	timer  *time.Timer
-	armed  time.Time // when the timer fires; zero if it will not
+	armed  instant // when the timer fires
 	waking bool
 }
 
 type alarm struct {
-	at    time.Time
-	place int // the lease's index in the heap plus one; 0 if it is not in it
+	at    instant // written under both the lease's mutex and the watchdog's
+	place int     // the lease's index in the heap plus one; 0 if it is not in it
 }
 
-func (w *watchdog) set(l *lease, at time.Time) {
+// set moves l's alarm, or with 0 removes it. The timer is only ever brought
+// forward: one idle call costs less than moving it at every lock and unlock.
+func (w *watchdog) set(l *lease, at instant) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if l.alarm.at = at; l.alarm.place == 0 {
+	switch l.alarm.at = at; {
+	case at == 0 && l.alarm.place != 0:
+		heap.Remove(&w.leases, l.alarm.place-1)
+	case at == 0:
+	case l.alarm.place == 0:
 		heap.Push(&w.leases, l)
-	} else {
+	default:
 		heap.Fix(&w.leases, l.alarm.place-1)
 	}
 	w.armLocked(at)
 }
 
-// forget leaves the timer running: one idle call costs less than moving it at
-// every lock and unlock.
-func (w *watchdog) forget(l *lease) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if l.alarm.place != 0 {
-		heap.Remove(&w.leases, l.alarm.place-1)
-	}
-}
-
-// all returns every lease that is held or being released.
+// all returns every lease that is awaited, held or being released.
 func (w *watchdog) all() []*lease {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return append([]*lease(nil), w.leases...)
+	return slices.Clone(w.leases)
 }
 
-func (w *watchdog) armLocked(at time.Time) {
-	if w.waking || !w.armed.IsZero() && !at.Before(w.armed) {
+func (w *watchdog) armLocked(at instant) {
+	if at == 0 || w.waking || w.armed != 0 && w.armed <= at {
 		return
 	}
 	if w.armed = at; w.timer == nil {
-		w.timer = time.AfterFunc(time.Until(at), w.wakeDue)
+		w.timer = time.AfterFunc(at-w.now(), w.wakeDue)
 	} else {
-		w.timer.Reset(time.Until(at))
+		w.timer.Reset(at - w.now())
 	}
 }
 
@@ -69,16 +71,91 @@ func (w *watchdog) wakeDue() {
 		return
 	}
 	w.waking = true
-	for len(w.leases) > 0 && time.Until(w.leases[0].alarm.at) <= 0 {
-		// It stays in the heap, where Close finds it: wake moves or removes it.
+	for len(w.leases) > 0 && w.leases[0].alarm.at <= w.now() {
+		// It stays in the heap, where Close finds it; wake moves its alarm.
 		l := w.leases[0]
 		w.mu.Unlock()
 		l.wake()
 		w.mu.Lock()
 	}
-	w.waking, w.armed = false, time.Time{}
+	w.waking, w.armed = false, 0
 	if len(w.leases) > 0 {
 		w.armLocked(w.leases[0].alarm.at)
+	}
+}
+
+func (l *lease) wake() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.notifyLocked()
+	switch isHeld := l.isHeldLocked(); {
+	case l.due == 0 || l.due > l.now():
+		l.scheduleLocked(l.due)
+	case !isHeld:
+		l.repeatReleaseLocked()
+	case l.client.isClosed():
+		l.scheduleLocked(l.deadline)
+	default:
+		l.sendLocked(store.Renew)
+	}
+}
+
+// scheduleLocked sets when the next request is due, or with 0 that none is. The
+// alarm of a held lease is never later than its deadline.
+func (l *lease) scheduleLocked(due instant) {
+	if l.due = due; l.state == held {
+		due = min(due, l.deadline)
+	}
+	for s := l.sleepers; s != nil; s = s.next {
+		if due == 0 || s.until < due {
+			due = s.until
+		}
+	}
+	if due != l.alarm.at {
+		l.client.watchdog.set(l, due)
+	}
+}
+
+// sleeper is a goroutine that waits for news of a lease.
+type sleeper struct {
+	woken chan struct{}
+	until instant
+	next  *sleeper
+}
+
+var sleepers = sync.Pool{New: func() any { return &sleeper{woken: make(chan struct{}, 1)} }}
+
+// sleepLocked gives up mu until there is news, ctx ends or until comes. Like a
+// [sync.Cond], it may also return for no reason.
+func (l *lease) sleepLocked(ctx context.Context, until instant) {
+	s := sleepers.Get().(*sleeper)
+	defer sleepers.Put(s)
+	s.until, s.next, l.sleepers = until, l.sleepers, s
+	l.scheduleLocked(l.due)
+	if l.state == wanted && l.client.isClosed() {
+		l.notifyLocked() // Close may have looked before the alarm was set
+	}
+	l.mu.Unlock()
+	if done := ctx.Done(); done == nil {
+		<-s.woken
+	} else {
+		select {
+		case <-s.woken:
+		case <-done:
+			l.mu.Lock()
+			l.notifyLocked()
+			<-s.woken
+			return
+		}
+	}
+	l.mu.Lock()
+}
+
+func (l *lease) notifyLocked() {
+	for l.sleepers != nil {
+		s := l.sleepers
+		l.sleepers, s.next = s.next, nil
+		s.woken <- struct{}{}
 	}
 }
 
@@ -86,7 +163,7 @@ func (w *watchdog) wakeDue() {
 type byAlarm []*lease
 
 func (h *byAlarm) Len() int           { return len(*h) }
-func (h *byAlarm) Less(i, j int) bool { return (*h)[i].alarm.at.Before((*h)[j].alarm.at) }
+func (h *byAlarm) Less(i, j int) bool { return (*h)[i].alarm.at < (*h)[j].alarm.at }
 
 func (h *byAlarm) Swap(i, j int) {
 	s := *h

@@ -13,8 +13,8 @@
 --   {4}                    the key holds a value that is not a lock
 
 local firstText
-local function acquire(key, token, expiry, detail)
-  openLedger()
+local function operation(key, token, expiry, detail)
+  if not now then openLedger() end
   if closedUntil > now then return {3, math.ceil((closedUntil - now) / 1000)} end
 
   local left = call('PTTL', key)
@@ -23,7 +23,10 @@ local function acquire(key, token, expiry, detail)
       local owner, guardLeft = guardOf(key)
       if owner and owner ~= token then return {2, guardLeft, 0} end
     end
-    firstText = firstText or int(tokensAfter(mark))
+    if not first then
+      first = tokensAfter(mark)
+      firstText = int(first)
+    end
     call('HSET', key, 'owner', token, 'count', '1', 'fence', firstText, 'since', topText)
     expire(key, token, expiry)
     return 1
@@ -45,7 +48,7 @@ local function acquire(key, token, expiry, detail)
     left = left - (f[6] or 0)
     if left <= 0 then
       handOver(key, since)
-      return acquire(key, token, expiry, detail)
+      return operation(key, token, expiry, detail)
     end
   elseif owner == token and not f[5] then
     expire(key, token, expiry)

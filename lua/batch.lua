@@ -1,36 +1,45 @@
--- batch.lua: the script's body. It runs one operation for each lock.
+-- batch.lua: the body of every script. It runs the script's operation on each
+-- of its locks.
 --
 -- Arguments
---   KEYS[1 + i]          the i-th operation's lock
---   ARGV[4i - 1, 4i + 2] its letter (see below) and three arguments
+--   ARGV[3], ARGV[4]  the operation's last two arguments, the same for all
+--   KEYS[1 + i]       the i-th lock
+--   ARGV[4 + i]       its token
 -- Results
---   A list: each operation's result, or its error as a string; then
+--   {first, last, longest, i, result, j, result, ...}
 --     first, last  the tokens of this call's plain grants
 --     longest      the longest TTL lately in use here, in ms; 0 if not read
---     info         only after a STALE: the text of INFO, or its error
+--     i, result    for each lock whose result is not 1; an error is a string
+--   After STALE, which no later lock is tried beyond, that result is
+--   {6, info}, with the text of INFO or its error.
 
-local operations = {a = acquire, n = renew, r = release, v = revoke, i = inspect}
-local results, count, stale = {}, #KEYS - 1, false
+local results, ms, detail, count = {0, 0, 0}, ARGV[3], ARGV[4], #KEYS - 1
+local at = 0
 
-for i = 1, count do
-  local at = 4 * i
-  -- One lock's error must not fail the others.
-  local ok, result = false, 'STALE'
-  if not stale then ok, result = pcall(operations[ARGV[at - 1]], KEYS[i + 1], ARGV[at], ARGV[at + 1], ARGV[at + 2]) end
-  if not ok then
-    result = type(result) == 'table' and result.err or tostring(result)
-    -- Only a plain READONLY makes the client drop its connection to a replica.
-    if find(result, 'READONLY', 1, true) then
-      return {err = "READONLY You can't write against a read only replica."}
-    end
-    stale = result == 'STALE'
+local function runRest()
+  local keys, tokens = KEYS, ARGV
+  for i = at + 1, count do
+    at = i
+    local result = operation(keys[i + 1], tokens[i + 4], ms, detail)
+    if result ~= 1 then results[#results + 1], results[#results + 2] = i, result end
   end
-  results[i] = result
 end
 
-results[count + 1], results[count + 2], results[count + 3] = firstText and tokensAfter(mark) or 0, top or 0, longest
-if stale then
-  local info = pcallRedis('INFO')
-  results[count + 4] = type(info) == 'table' and info.err or info
+-- One lock's error must not fail the others.
+while true do
+  local ok, problem = pcall(runRest)
+  if ok then break end
+  problem = type(problem) == 'table' and problem.err or tostring(problem)
+  -- Only a plain READONLY makes the client drop its connection to a replica.
+  if find(problem, 'READONLY', 1, true) then return {err = "READONLY You can't write against a read only replica."} end
+  results[#results + 1] = at
+  if problem == 'STALE' then
+    local info = pcallRedis('INFO')
+    results[#results + 1] = {6, type(info) == 'table' and info.err or info}
+    break
+  end
+  results[#results + 1] = problem
 end
+
+results[1], results[2], results[3] = first or 0, top or 0, longest
 return results

@@ -8,7 +8,7 @@
 --   {1, owner, count, fence, since, left, waiters, revoked}
 --        since in microseconds, left in ms, waiters counted up to 1,000
 
-local function inspect(key)
+local function operation(key)
   local left = call('PTTL', key)
   if left == -2 then return 0 end
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'fence', 'since', 'revoked', 'spare', 'next:')

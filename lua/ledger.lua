@@ -15,7 +15,7 @@ local now -- the server's clock, in microseconds like every time stored
 local replicated
 local run, grantRun -- this run of the server, and that of the latest grant
 local mark -- the greatest token given out before this call
-local top -- the greatest token given out by this call
+local first, top -- the least and the greatest token given out by this call
 local closedUntil, longest = 0, 0
 
 -- The longest TTL lately in use is the greater of this period's and the last
@@ -109,29 +109,4 @@ end
 local function guardOf(key)
   local expires, owner = match(guarded and call('HGET', ledger, 'guard:' .. key) or '', '^(%d+) (.*)')
   if expires and tonumber(expires) >= now then return owner, math.ceil((expires - now) / 1000) end
-end
-
--- restore gives a live holder back the hash that Redis forgot, if nobody can
--- have had the lock since. last is the holder's greatest token, and survived
--- says that its lease is older than this run of the server.
-local function restore(key, owner, last, survived)
-  openLedger()
-  if not ledger then return false end
-  local exists = call('EXISTS', key) == 1
-  if survived and grantRun ~= run then
-    if exists then
-      -- A snapshot may have brought back an earlier holder.
-      local f = pcallRedis('HMGET', key, 'owner', 'fence', 'since')
-      if not (f[1] and f[2] and tonumber(f[3] or '') and tonumber(f[3]) < tonumber(last)) then return false end
-    end
-  elseif exists or guardOf(key) ~= owner then
-    return false
-  end
-  call('DEL', key)
-  call('HSET', key, 'owner', owner, 'count', '1', 'fence', last, 'since', last)
-  if tonumber(last) > mark and not top then
-    mark = tonumber(last)
-    call('HSET', ledger, 'mark', last)
-  end
-  return true
 end

@@ -64,15 +64,15 @@ local function handOver(key, since)
   if not waiter then return remove(key) end
 
   leaveLine(key, waiter)
-  local first, lease = int(tokensAfter(tonumber(since))), int(ttl < TURN_MS and ttl or TURN_MS)
+  local fence, lease = int(tokensAfter(tonumber(since))), int(ttl < TURN_MS and ttl or TURN_MS)
   call('HDEL', key, 'seq', 'revoked', 'spare')
-  call('HSET', key, 'owner', waiter, 'count', '1', 'fence', first, 'since', topText)
+  call('HSET', key, 'owner', waiter, 'count', '1', 'fence', fence, 'since', topText)
   expire(key, waiter, lease)
   if sent == '0' or replicated then
     -- No replica has this yet: the waiter must confirm it with its own write.
     notify(waiter, waiter)
   else
-    notify(waiter, format('%s %s %d %s %s %s', waiter, sent, now - asked, lease, first, topText))
+    notify(waiter, format('%s %s %d %s %s %s', waiter, sent, now - asked, lease, fence, topText))
   end
 end
 

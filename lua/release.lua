@@ -5,13 +5,18 @@
 --   token   the lease's owner token
 --   linger  ms that remain of a minimum hold
 --   last    '' or, if the lease is older than this run of the server, its
---           greatest fencing token (see restore in ledger.lua)
+--           greatest fencing token (see restore.lua)
 -- Results
 --   1  released
 --   0  the lock was not this lease's
 --   5  released, but the lease had been revoked
 
-local function release(key, token, linger, last)
+local function operation(key, token, linger, last)
+  -- A hash with only the four fields of a grant has no line and no revocation.
+  if linger == '0' and pcallRedis('HLEN', key) == 4 and call('HGET', key, 'owner') == token then
+    remove(key)
+    return 1
+  end
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:')
   if f[1] ~= token then
     if f[5] then leaveLine(key, token) end
@@ -26,9 +31,9 @@ local function release(key, token, linger, last)
     openLedger()
     expire(key, '', linger)
     call('HSET', key, 'count', '0')
-    local first = ledger and liveAfter(key, '', 4)
+    local head = ledger and liveAfter(key, '', 4)
     if waiters then spareLine(key, tonumber(linger)) end
-    if first then notify(first, first) end
+    if head then notify(head, head) end
   elseif waiters then
     openLedger()
     handOver(key, f[3])

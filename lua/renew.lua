@@ -1,19 +1,18 @@
 -- renew.lua: extend a lease, and write its hold count. Safe to repeat.
 --
 -- Arguments
---   token   the lease's owner token
+--   lease   "seq count fence last survived token". count and fence are absolute,
+--           and are written only if seq is the greatest yet. For last and
+--           survived, see restore.lua.
 --   expiry  ms that the lock lasts from now
---   detail  "seq count fence last survived". count and fence are absolute, and
---           are written only if seq is the greatest yet. For last and
---           survived, see restore in ledger.lua.
 -- Results
 --   1  renewed
 --   0  the lock is not this lease's
 --   5  the lease was revoked
 
-local function renew(key, token, expiry, detail)
+local function operation(key, lease, expiry)
   openLedger()
-  local seq, count, fence, last, survived = match(detail, '^(%d+) (%d+) (%d+) (%d+) (%d)')
+  local seq, count, fence, last, survived, token = match(lease, '^(%d+) (%d+) (%d+) (%d+) (%d) (.*)')
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'revoked', 'seq')
   local written = tonumber(f[4] or '0')
   if f[1] ~= token then

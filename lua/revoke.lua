@@ -7,7 +7,7 @@
 --   1  revoked; a minimum hold, whose holder has left, has ended
 --   0  the lock is not that lease's
 
-local function revoke(key, token)
+local function operation(key, token)
   openLedger()
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'fence', 'since')
   if f[1] ~= token or not (f[3] and f[4]) then return 0 end

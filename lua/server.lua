@@ -1,6 +1,7 @@
 -- server.lua: what the caller believes about this server, and the check of it.
 --
--- The files of this folder are joined into one script; batch.lua is its body.
+-- Every script is this file, the helpers that its operation needs, the
+-- operation, and batch.lua.
 --
 -- Arguments
 --   ARGV[1]  the eviction policy, or '' if the server never evicts

@@ -34,7 +34,7 @@ type lane struct {
 	queue    []*Op
 	flights  int
 	boarding bool // a worker is on its way to take the queue
-	departed time.Time
+	departed Instant
 	stall    *time.Timer
 }
 
@@ -80,7 +80,7 @@ func (s *Store) checkStall(l *lane) {
 	s.lanes.mu.Lock()
 	defer s.lanes.mu.Unlock()
 	l.stall = nil
-	if len(l.queue) > 0 && !l.boarding && time.Since(l.departed) >= stallAfter {
+	if len(l.queue) > 0 && !l.boarding && s.Now()-l.departed >= stallAfter {
 		s.startFlightLocked(l)
 	}
 	s.dispatchLocked(l)
@@ -127,7 +127,7 @@ func (s *Store) serve(l *lane) {
 		n := min(len(l.queue), maxFlightOps)
 		ops := l.queue[:n:n]
 		l.queue = l.queue[n:]
-		l.departed = time.Now()
+		l.departed = s.Now()
 		s.dispatchLocked(l)
 		s.lanes.mu.Unlock()
 		s.fly(trip{laneKey: l.laneKey}, ops)

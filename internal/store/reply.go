@@ -13,6 +13,7 @@ const (
 	codeClosed
 	codeForeign
 	codeRevoked
+	codeStale
 )
 
 // reply is a list from the script. What is missing or mistyped reads as zero.
@@ -37,36 +38,40 @@ func (r reply) millis(i int) time.Duration { return time.Duration(r.int(i)) * ti
 // decode sets the result of each operation of c; lua/batch.lua gives the format.
 func (s *Store) decode(r *request, c *call) {
 	values, err := c.cmd.Result()
-	if err == nil && len(values) < len(c.ops)+3 {
+	if err == nil && len(values) < 3 {
 		err = errReply
 	}
-	if err != nil {
-		for _, op := range c.ops {
-			op.Result = Result{Err: err}
+	if err == nil {
+		s.worked.Store(true)
+		if longest := reply(values).millis(2); longest > 0 {
+			s.servers.confirm(r, longest)
 		}
-		return
 	}
-	s.worked.Store(true)
-	trailer := reply(values[len(c.ops):])
-	if len(trailer) > 3 {
-		s.survey(r, trailer.text(3))
-	} else if longest := trailer.millis(2); longest > 0 {
-		s.servers.confirm(r, longest)
-	}
+	tokens, exceptions := reply(values), reply(values[min(3, len(values)):])
 	for i, op := range c.ops {
-		op.Result = Result{}
-		switch value := values[i].(type) {
+		if op.Result = (Result{Err: err}); err != nil {
+			continue
+		}
+		if len(exceptions) < 2 || exceptions.int(0) != int64(i+1) {
+			op.Err = r.succeed(op, tokens)
+			continue
+		}
+		switch value := exceptions[1].(type) {
 		case int64:
-			op.Err = r.interpret(op, value, trailer)
+			op.Err = r.interpret(op, value, nil)
 		case []any:
-			op.Err = r.interpret(op, reply(value).int(0), value[min(1, len(value)):])
-		case string:
-			if op.Err = scriptError(value); value == "STALE" {
-				op.Err = errStale
+			if result := reply(value); result.int(0) == codeStale {
+				s.survey(r, result.text(1))
+				op.Err, err = errStale, errStale
+			} else {
+				op.Err = r.interpret(op, result.int(0), result[min(1, len(result)):])
 			}
+		case string:
+			op.Err = scriptError(value)
 		default:
 			op.Err = errReply
 		}
+		exceptions = exceptions[2:]
 	}
 }
 
@@ -96,10 +101,10 @@ func (r *request) interpret(op *Op, code int64, values reply) error {
 func (r *request) succeed(op *Op, values reply) error {
 	switch op.Kind {
 	case Acquire:
-		op.Grant = Grant{Start: op.Sent, Lease: op.TTL, FirstFence: values.int(0), LastFence: values.int(1)}
+		op.Grant = Grant{Start: r.sent, Lease: op.TTL, FirstFence: values.int(0), LastFence: values.int(1)}
 		return r.unacknowledged()
 	case Renew:
-		op.Grant = Grant{Start: op.Sent, Lease: op.TTL}
+		op.Grant = Grant{Start: r.sent, Lease: op.TTL}
 		if r.unsettled && !r.replicated {
 			// Another server may be the primary by now, and stays closed only this long.
 			op.Grant.Lease = min(op.TTL, settleTime)
@@ -110,7 +115,7 @@ func (r *request) succeed(op *Op, values reply) error {
 			Token: values.text(0), Count: int(values.int(1)), Fence: values.int(2), Since: time.UnixMicro(values.int(3)),
 			Left: values.millis(4), Waiters: int(values.int(5)), Revoked: values.int(6) == 1,
 		}
-	case Release, Revoke:
+	default:
 	}
 	return nil
 }

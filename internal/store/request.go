@@ -1,8 +1,10 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -11,32 +13,36 @@ import (
 
 const (
 	// maxCallOps keeps one script call from blocking Redis for long.
-	maxCallOps = 64
+	maxCallOps = 128
 	// ackTimeout is how long a request waits for replicas.
 	ackTimeout = 500 * time.Millisecond
 )
-
-type script struct{ source, sha string }
-
-func newScript(source string) *script { return &script{source, redis.NewScript(source).Hash()} }
 
 // request is one round trip to one node: script calls, then perhaps a WAIT.
 type request struct {
 	trip
 	belief
 	calls    []*call
-	sent     time.Time
+	sent     Instant       // no later than the write to the connection
 	ttl      time.Duration // the longest among the operations
 	releases bool
 	replicas int // how many must acknowledge a grant or a renewal
 	wait     *redis.IntCmd
 }
 
-// call is one run of the script, for operations that share a ledger.
+// call is one run of a script.
 type call struct {
-	ledger string
-	ops    []*Op
-	cmd    *redis.SliceCmd
+	shape
+	ops []*Op
+	cmd *redis.SliceCmd
+}
+
+// shape is what the operations of one call have in common.
+type shape struct {
+	kind   Kind
+	slot   uint16   // 0 unless the server is a Cluster
+	ms     int64    // ARGV[3]
+	detail [2]int64 // ARGV[4], up to the first negative number
 }
 
 // once keeps go-redis from sending a command again after a lost reply. The
@@ -47,7 +53,7 @@ type once struct{ *redis.SliceCmd }
 func (once) NoRetry() bool { return true }
 
 func (s *Store) newRequest(t trip, ops []*Op) *request {
-	r := &request{trip: t, sent: time.Now(), replicas: t.acks}
+	r := &request{trip: t, sent: s.Now(), replicas: t.acks}
 	r.belief = s.servers.believe(t.node, t.acks, r.sent)
 	if t.acks == AutoAcks {
 		r.replicas = flag(r.replicated)
@@ -61,99 +67,115 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 	if grants && r.replicas > 0 {
 		r.wait = redis.NewIntCmd(s.ctx, "wait", r.replicas, ackTimeout.Milliseconds())
 	}
-	r.calls = s.group(t, ops)
-	header := r.header()
-	for i, c := range r.calls {
-		args := make([]any, 0, 6+5*len(c.ops))
-		if t.load && i == 0 {
-			args = append(args, "eval", s.script.source)
+	r.calls = s.group(r, ops)
+	var loaded [kinds]bool
+	policy, header := any(r.policy), any(r.header())
+	for _, c := range r.calls {
+		args := make([]any, 0, 8+2*len(c.ops))
+		if script := &s.scripts[c.kind]; t.load && !loaded[c.kind] {
+			args, loaded[c.kind] = append(args, "eval", script.source), true
 		} else {
-			args = append(args, "evalsha", s.script.sha)
+			args = append(args, "evalsha", script.sha)
 		}
-		args = append(args, len(c.ops)+1, &c.ledger)
+		args = append(args, len(c.ops)+1, s.ledgerOf(r, c))
 		for _, op := range c.ops {
-			args = append(args, &op.Key) // a pointer goes into an interface without a copy
+			args = append(args, op.Key)
 		}
-		args = append(args, &r.policy, header)
+		args = append(args, policy, header, c.ms, c.detailText())
 		for _, op := range c.ops {
-			ms, detail := s.arguments(r, op)
-			args = append(args, (*string)(&op.Kind), &op.Token, ms, detail)
+			args = append(args, r.tokenOf(op))
 		}
 		c.cmd = redis.NewSliceCmd(s.ctx, args...)
 	}
 	return r
 }
 
-// group splits ops into calls, keeping the order of each lock's operations.
-func (s *Store) group(t trip, ops []*Op) []*call {
-	var calls []*call
-	if !s.sharded.Load() && !t.alone {
-		for len(ops) > 0 {
-			n := min(len(ops), maxCallOps)
-			calls = append(calls, &call{ledger: t.prefix + ledgerName + "0", ops: ops[:n]})
-			ops = ops[n:]
+// group splits ops into calls. Releases go first, so that a process that
+// unlocks and locks again does not queue behind itself.
+func (s *Store) group(r *request, ops []*Op) (calls []*call) {
+	sharded, open := s.sharded.Load(), map[shape]*call{}
+	var c *call
+	for i, op := range ops {
+		sh := r.shapeOf(op)
+		if sharded {
+			sh.slot = slotOf(op.Key)
 		}
-		return calls
-	}
-	bySlot := make(map[uint16]*call, len(ops))
-	for _, op := range ops {
-		slot := slotOf(op.Key)
-		c := bySlot[slot]
-		if c == nil || t.alone || len(c.ops) == maxCallOps {
-			switch {
-			case t.bare:
-				c = &call{ledger: op.Key}
-			case s.sharded.Load():
-				c = &call{ledger: s.ledgers.forSlot(t.prefix, slot)}
-			default:
-				c = &call{ledger: t.prefix + ledgerName + "0"}
+		if c == nil || c.shape != sh {
+			c = open[sh]
+		}
+		if c == nil || r.alone || len(c.ops) == maxCallOps {
+			c = &call{shape: sh}
+			if !sharded && !r.alone {
+				c.ops = make([]*Op, 0, min(len(ops)-i, maxCallOps))
 			}
-			bySlot[slot] = c
-			calls = append(calls, c)
+			open[sh], calls = c, append(calls, c)
 		}
 		c.ops = append(c.ops, op)
 	}
+	slices.SortStableFunc(calls, func(a, b *call) int { return cmp.Compare(a.kind, b.kind) })
 	return calls
 }
 
+func (s *Store) ledgerOf(r *request, c *call) string {
+	switch {
+	case r.bare:
+		return c.ops[0].Key
+	case s.sharded.Load():
+		return s.ledgers.forSlot(r.prefix, slotOf(c.ops[0].Key))
+	}
+	return r.prefix + ledgerName + "0"
+}
+
 // header is ARGV[2] of lua/server.lua.
-func (r *request) header() []byte {
+func (r *request) header() string {
 	var uptime time.Duration
 	if r.run != none {
-		uptime = r.sent.Sub(r.boot)
+		uptime = r.sent - r.boot
 	}
 	b := append(make([]byte, 0, 128), r.history...)
 	b = appendInts(append(b, ' '), int64(flag(r.replicated)), int64(flag(r.recheck)))
 	b = append(append(append(b, ' '), r.run...), ' ')
-	return appendInts(b, max(0, uptime.Milliseconds()), millis(r.ttl), millis(r.longest), millis(r.closeFor))
+	return string(appendInts(b, max(0, uptime.Milliseconds()), millis(r.ttl), millis(r.longest), millis(r.closeFor)))
 }
 
-// arguments returns the last two of op's arguments; its Lua file describes them.
-func (s *Store) arguments(r *request, op *Op) (ms int64, detail []byte) {
-	lease := &op.Lease
-	survived := !lease.Heard.IsZero() && lease.Heard.Before(r.met) && r.run != none
-	switch op.Kind {
-	case Acquire:
-		if op.Queue {
-			// A message cannot prove that replicas have a grant, and a hand-over
-			// does not start a minimum hold.
-			var sent int64
-			if r.replicas == 0 && op.Keep == 0 {
-				sent = int64(op.Sent.Sub(s.epoch))
-			}
-			detail = appendInts(make([]byte, 0, 24), millis(op.TTL), sent)
+// shapeOf works out op's arguments; its Lua file describes them.
+func (r *request) shapeOf(op *Op) shape {
+	sh := shape{kind: op.Kind, ms: millis(max(op.TTL, op.Keep)), detail: [2]int64{-1, -1}}
+	switch {
+	case op.Kind == Acquire && op.Queue && r.replicas == 0 && op.Keep == 0:
+		sh.detail = [2]int64{millis(op.TTL), int64(r.sent)}
+	case op.Kind == Acquire && op.Queue:
+		// A message cannot prove that replicas have a grant, and a hand-over
+		// does not start a minimum hold.
+		sh.detail = [2]int64{millis(op.TTL), 0}
+	case op.Kind == Release:
+		if sh.ms = millis(op.Keep); r.survived(op) {
+			sh.detail[0] = op.Lease.LastFence
 		}
-	case Renew:
-		detail = appendInts(make([]byte, 0, 48),
-			int64(lease.Seq), int64(lease.Count), lease.Fence, lease.LastFence, int64(flag(survived)))
-	case Release:
-		if survived {
-			detail = appendInts(nil, lease.LastFence)
-		}
-		return millis(op.Keep), detail
-	case Revoke, Inspect:
 	}
-	return millis(max(op.TTL, op.Keep)), detail
+	return sh
+}
+
+func (sh shape) detailText() string {
+	n := slices.Index(sh.detail[:], -1)
+	if n < 0 {
+		n = len(sh.detail)
+	}
+	return string(appendInts(make([]byte, 0, 32), sh.detail[:n]...))
+}
+
+func (r *request) tokenOf(op *Op) string {
+	if op.Kind != Renew {
+		return op.Token
+	}
+	l := op.Lease
+	b := appendInts(make([]byte, 0, 128), int64(l.Seq), int64(l.Count), l.Fence, l.LastFence, int64(flag(r.survived(op))))
+	return string(append(append(b, ' '), op.Token...))
+}
+
+// survived reports whether op's lease is older than this run of the server.
+func (r *request) survived(op *Op) bool {
+	return op.Lease.Heard != 0 && op.Lease.Heard < r.met && r.run != none
 }
 
 func (r *request) exec(ctx context.Context, pipe redis.Pipeliner) {

@@ -67,7 +67,7 @@ func (s *Store) fly(t trip, ops []*Op) {
 		s.decode(r, c)
 		for _, op := range c.ops {
 			if op.Err == nil {
-				op.Done.Receive(op)
+				s.finish(op, nil)
 				continue
 			}
 			op.detours++

@@ -25,9 +25,9 @@ type facts struct {
 	history    string // the replication id
 	replicated bool
 	standalone bool
-	policy     string    // the eviction policy, or "" for none
-	boot       time.Time // no earlier than the server's start
-	met        time.Time // when this client first reached this run
+	policy     string  // the eviction policy, or "" for none
+	boot       Instant // no earlier than the server's start
+	met        Instant // when this client first reached this run
 }
 
 // unsurveyed matches no server, so the first call to a node asks for INFO.
@@ -37,10 +37,10 @@ var unsurveyed = &facts{run: none, history: "?"}
 // answer there.
 type node struct {
 	facts         *facts
-	heard         time.Time
-	policyChecked time.Time
-	graceEnds     time.Time
-	settles       time.Time
+	heard         Instant
+	policyChecked Instant
+	graceEnds     Instant
+	settles       Instant
 }
 
 // servers is the client's memory of the deployment, which is what remains when
@@ -48,10 +48,10 @@ type node struct {
 type servers struct {
 	mu         sync.Mutex
 	nodes      map[string]*node
-	firstHeard time.Time
+	firstHeard Instant
 	// longest is the longest TTL that any node has lately reported.
 	longest     time.Duration
-	longestEnds time.Time
+	longestEnds Instant
 }
 
 // belief is what one request assumes about its node.
@@ -63,7 +63,7 @@ type belief struct {
 	unsettled bool
 }
 
-func (s *servers) believe(name string, acks int, now time.Time) belief {
+func (s *servers) believe(name string, acks int, now Instant) belief {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	n := s.nodes[name]
@@ -74,13 +74,11 @@ func (s *servers) believe(name string, acks int, now time.Time) belief {
 		n = &node{facts: unsurveyed}
 		s.nodes[name] = n
 	}
-	b := belief{facts: n.facts, longest: s.longest, recheck: now.Sub(n.policyChecked) > policyCheckEvery}
-	if now.Before(n.graceEnds) {
-		b.closeFor = n.graceEnds.Sub(now)
-	}
-	if acks == AutoAcks && now.Before(n.settles) {
+	b := belief{facts: n.facts, longest: s.longest, recheck: now-n.policyChecked > policyCheckEvery}
+	b.closeFor = max(0, n.graceEnds-now)
+	if acks == AutoAcks && now < n.settles {
 		b.unsettled = true
-		b.closeFor = max(b.closeFor, n.settles.Sub(now))
+		b.closeFor = max(b.closeFor, n.settles-now)
 	}
 	return b
 }
@@ -97,21 +95,21 @@ func (s *servers) confirm(r *request, longest time.Duration) {
 	if b.recheck {
 		n.policyChecked = sent
 	}
-	if longest >= s.longest || sent.After(s.longestEnds) {
-		s.longest, s.longestEnds = longest, sent.Add(longest)
+	if longest >= s.longest || sent > s.longestEnds {
+		s.longest, s.longestEnds = longest, sent+longest
 	}
-	if sent.Before(n.graceEnds) {
+	if sent < n.graceEnds {
 		// A holder that comes back may bring word of a longer TTL.
-		n.graceEnds = later(n.graceEnds, b.boot.Add(longest))
+		n.graceEnds = max(n.graceEnds, b.boot+longest)
 	}
 }
 
 // learn replaces the facts that r assumed with what info says, and decides
 // whether locks may have been forgotten on the way.
-func (s *servers) learn(r *request, info string) *facts {
+func (s *servers) learn(r *request, info string, now Instant) *facts {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	n, old, now := s.nodes[r.node], r.facts, time.Now()
+	n, old := s.nodes[r.node], r.facts
 	if n.facts != old {
 		return n.facts // another call has learnt it first
 	}
@@ -124,24 +122,24 @@ func (s *servers) learn(r *request, info string) *facts {
 	switch {
 	case f.run == old.run && old != unsurveyed:
 		f.met = old.met
-	case f.run == none || lastHeard.IsZero():
-	case f.boot.After(lastHeard):
-		n.graceEnds = later(n.graceEnds, f.boot.Add(longest))
+	case f.run == none || lastHeard == 0:
+	case f.boot > lastHeard:
+		n.graceEnds = max(n.graceEnds, f.boot+longest)
 	case old.standalone && f.history != old.history && field(info, "master_replid2") != old.history:
 		// Neither a restart nor a promoted replica: it has none of the locks.
-		n.graceEnds = now.Add(longest)
+		n.graceEnds = now + longest
 	}
 	if old.replicated && (!f.replicated || f.run != old.run) {
-		n.settles = now.Add(settleTime)
+		n.settles = now + settleTime
 	}
-	if s.firstHeard.IsZero() {
+	if s.firstHeard == 0 {
 		s.firstHeard = r.sent
 	}
 	n.facts, n.heard, n.policyChecked = f, r.sent, r.sent
 	return f
 }
 
-func parseFacts(info string, now time.Time) *facts {
+func parseFacts(info string, now Instant) *facts {
 	f := &facts{run: field(info, "run_id"), history: field(info, "master_replid"), boot: now, met: now}
 	if f.run == "" || f.history == "" {
 		f.run, f.history = none, none
@@ -159,13 +157,13 @@ func parseFacts(info string, now time.Time) *facts {
 	// in its second.
 	seconds, _ := strconv.ParseInt(field(info, "uptime_in_seconds"), 10, 64)
 	micros, _ := strconv.ParseInt(field(info, "server_time_usec"), 10, 64)
-	f.boot = now.Add(-max(0, time.Duration((seconds-1)*1e6+micros%1e6)*time.Microsecond))
+	f.boot = now - max(0, time.Duration((seconds-1)*1e6+micros%1e6)*time.Microsecond)
 	return f
 }
 
 // survey takes in the INFO that a call brought back, and says what is missing.
 func (s *Store) survey(r *request, info string) {
-	f := s.servers.learn(r, info)
+	f := s.servers.learn(r, info, s.Now())
 	switch {
 	case f.run == none && !isEmbedded(info):
 		reason, _, _ := strings.Cut(info, "\r")
@@ -185,11 +183,4 @@ func field(info, name string) string {
 	_, rest, _ := strings.Cut(info, "\n"+name+":")
 	value, _, _ := strings.Cut(rest, "\r")
 	return value
-}
-
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
 }

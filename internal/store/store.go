@@ -15,17 +15,21 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// Kind selects an operation. The values are the letters of lua/batch.lua.
-type Kind string
+// Kind selects an operation.
+type Kind uint8
 
-// The operations.
+// The operations, in the order in which one request runs them.
 const (
-	Acquire Kind = "a"
-	Renew   Kind = "n"
-	Release Kind = "r"
-	Revoke  Kind = "v"
-	Inspect Kind = "i"
+	Release Kind = iota
+	Renew
+	Acquire
+	Revoke
+	Inspect
+	kinds
 )
+
+// Instant is a time on a Store's monotonic clock. Zero is before all others.
+type Instant = time.Duration
 
 // AutoAcks asks for one replica's acknowledgement while a replica is online.
 const AutoAcks = -1
@@ -40,8 +44,6 @@ type Op struct {
 	TTL    time.Duration
 	// Keep is a minimum hold, or what remains of one.
 	Keep time.Duration
-	// Sent is a time no later than the request. Submit sets it.
-	Sent time.Time
 
 	// Queue makes an Acquire that finds the lock busy wait in line.
 	Queue bool
@@ -61,10 +63,10 @@ type LeaseState struct {
 	Seq, Count       int
 	Fence, LastFence int64
 	// Heard is when Redis last confirmed the lease; zero if it never has.
-	Heard time.Time
+	Heard Instant
 }
 
-// Receiver takes the answer to an Op. It must not block.
+// Receiver takes the answer to an Op. It must neither block nor keep the Op.
 type Receiver interface{ Receive(*Op) }
 
 // Result is the answer to an Op.
@@ -83,7 +85,7 @@ type Result struct {
 
 // Grant says that Redis keeps everybody else out for Lease from Start, at least.
 type Grant struct {
-	Start time.Time
+	Start Instant
 	Lease time.Duration
 	// The fencing tokens that the lease may use. A renewal has none.
 	FirstFence, LastFence int64
@@ -103,7 +105,7 @@ type Holder struct {
 type Store struct {
 	rdb     redis.UniversalClient
 	cluster clusterClient // nil unless rdb shows its nodes
-	script  *script
+	scripts *Scripts
 	id      string
 	epoch   time.Time
 	warn    func(msg string, err error)
@@ -126,11 +128,11 @@ type Store struct {
 	warned sync.Map
 }
 
-// New returns a store that runs source, the joined Lua files, on rdb. id names
+// New returns a store that runs scripts on rdb. id names
 // this client in tokens and channels. warn is told, once each, of protections
 // that the server does not allow.
-func New(rdb redis.UniversalClient, source, id string, warn func(msg string, err error)) *Store {
-	s := &Store{rdb: rdb, script: newScript(source), id: id, epoch: time.Now(), warn: warn}
+func New(rdb redis.UniversalClient, scripts *Scripts, id string, warn func(msg string, err error)) *Store {
+	s := &Store{rdb: rdb, scripts: scripts, id: id, epoch: time.Now().Add(-time.Millisecond), warn: warn}
 	s.cluster, _ = rdb.(clusterClient)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.lanes.init()
@@ -138,10 +140,16 @@ func New(rdb redis.UniversalClient, source, id string, warn func(msg string, err
 }
 
 // Submit sends op, soon and without blocking.
-func (s *Store) Submit(op *Op) {
-	op.Sent = time.Now()
-	s.route(op)
+func (s *Store) Submit(op Op) {
+	pooled := opPool.Get().(*Op)
+	*pooled = op
+	s.route(pooled)
 }
+
+var opPool = sync.Pool{New: func() any { return new(Op) }}
+
+// Now reads the clock of grants and leases.
+func (s *Store) Now() Instant { return time.Since(s.epoch) }
 
 // Close ends the subscriptions and lets idle goroutines go. Operations still
 // work afterwards, so that a holder can unlock.
@@ -167,4 +175,6 @@ func (s *Store) warnOnce(msg string, err error) {
 func (s *Store) finish(op *Op, err error) {
 	op.Err = s.classify(err)
 	op.Done.Receive(op)
+	*op = Op{}
+	opPool.Put(op)
 }

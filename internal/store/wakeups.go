@@ -3,7 +3,9 @@ package store
 import (
 	"context"
 	"errors"
+	"maps"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -170,16 +172,17 @@ func (s *Store) parseGrant(words []string) (Grant, bool) {
 			return Grant{}, false
 		}
 	}
-	start := s.epoch.Add(time.Duration(n[0]) + time.Duration(n[1])*time.Microsecond)
+	start := Instant(n[0]) + time.Duration(n[1])*time.Microsecond
 	grant := Grant{Start: start, Lease: time.Duration(n[2]) * time.Millisecond, FirstFence: n[3], LastFence: n[4]}
 	// A start in the future shows that the server's clock has jumped.
-	return grant, !start.After(time.Now())
+	return grant, start <= s.Now()
 }
 
 func (s *Store) wakeAll() {
 	s.wakeups.mu.Lock()
-	defer s.wakeups.mu.Unlock()
-	for _, w := range s.wakeups.waiters {
+	waiters := slices.Collect(maps.Values(s.wakeups.waiters))
+	s.wakeups.mu.Unlock()
+	for _, w := range waiters {
 		w.Wake()
 	}
 }

@@ -1,0 +1,35 @@
+package store
+
+import (
+	"io/fs"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// Scripts has a Lua script for each Kind.
+type Scripts [kinds]struct{ source, sha string }
+
+// LoadScripts joins the files under lua/ into scripts, each file after those
+// that it calls. It panics if one is missing.
+func LoadScripts(files fs.FS) *Scripts {
+	var scripts Scripts
+	for kind, names := range [kinds]string{
+		Acquire: "queue acquire",
+		Renew:   "restore renew",
+		Release: "queue restore release",
+		Revoke:  "queue revoke",
+		Inspect: "queue inspect",
+	} {
+		var joined []byte
+		for name := range strings.FieldsSeq("server ledger " + names + " batch") {
+			source, err := fs.ReadFile(files, "lua/"+name+".lua")
+			if err != nil {
+				panic(err)
+			}
+			joined = append(joined, source...)
+		}
+		scripts[kind].source, scripts[kind].sha = string(joined), redis.NewScript(string(joined)).Hash()
+	}
+	return &scripts
+}
