@@ -31,6 +31,8 @@ type Client struct {
 	owners   owners
 	watchdog watchdog
 	faults   faultLog
+	// Not shared between clients: a channel must stay in its testing/synctest bubble.
+	sleepers sync.Pool
 
 	closed    chan struct{}
 	closeOnce sync.Once
@@ -55,7 +57,7 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 	id := fmt.Sprintf("%s:%d:%s", host, os.Getpid(), rand.Text()[:16])
 	warn := func(msg string, reason error) { cfg.log().Warn(msg, "reason", reason) }
 	c := &Client{cfg: cfg, store: store.New(rdb, scripts, id, warn), closed: make(chan struct{})}
-	c.watchdog.now = c.store.Now
+	c.watchdog.now, c.sleepers.New = c.store.Now, newSleeper
 	return c, nil
 }
 

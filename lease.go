@@ -206,10 +206,8 @@ func (l *lease) writeCount(ctx context.Context, count *atomic.Int64) error {
 // awaitAndUnlock waits for done, for answerWait at most, and unlocks mu. It
 // returns the loss if there was one, and ErrUnavailable if Redis did not answer.
 func (l *lease) awaitAndUnlock(ctx context.Context, done func() bool) error {
-	for now, limit := instant(0), l.now()+answerWait; !done() && ctx.Err() == nil && now < limit; {
-		if l.sleepLocked(ctx, limit); !done() {
-			now = l.now()
-		}
+	for limit := l.now() + answerWait; !done() && ctx.Err() == nil && l.now() < limit; {
+		l.sleepLocked(ctx, limit)
 	}
 	cfg, loss, fault := l.cfg, l.checkLocked(), l.fault
 	answered := done() && (l.state != released || fault == nil)

@@ -123,13 +123,13 @@ type sleeper struct {
 	next  *sleeper
 }
 
-var sleepers = sync.Pool{New: func() any { return &sleeper{woken: make(chan struct{}, 1)} }}
+func newSleeper() any { return &sleeper{woken: make(chan struct{}, 1)} }
 
 // sleepLocked gives up mu until there is news, ctx ends or until comes. Like a
 // [sync.Cond], it may also return for no reason.
 func (l *lease) sleepLocked(ctx context.Context, until instant) {
-	s := sleepers.Get().(*sleeper)
-	defer sleepers.Put(s)
+	s := l.client.sleepers.Get().(*sleeper)
+	defer l.client.sleepers.Put(s)
 	s.until, s.next, l.sleepers = until, l.sleepers, s
 	l.scheduleLocked(l.due)
 	if l.state == wanted && l.client.isClosed() {

@@ -13,7 +13,7 @@ local guarded = ledger and policy ~= ''
 
 local now -- the server's clock, in microseconds like every time stored
 local replicated
-local run, grantRun -- this run of the server, and that of the latest grant
+local run, grantRun -- this run of the server, and that of the latest grant; '-' if unknown
 local mark -- the greatest token given out before this call
 local first, top -- the least and the greatest token given out by this call
 local closedUntil, longest = 0, 0
@@ -57,7 +57,7 @@ local function openLedger()
   if guarded then sweepGuards() end
 
   local opens = closeFor == '0' and 0 or now + closeFor * 1000
-  if grantRun and grantRun ~= run and run ~= '-' and mark < now - uptime * 1000 then
+  if grantRun and grantRun ~= run and grantRun ~= '-' and run ~= '-' and mark < now - uptime * 1000 then
     -- Loaded from a snapshot, which lacks the locks granted after it.
     opens = math.max(opens, now + (longest - uptime) * 1000)
   elseif not f[4] and find(policy, '^allkeys') and not find(call('INFO', 'stats'), 'evicted_keys:0\r', 1, true) then

@@ -12,7 +12,7 @@ local function restore(key, owner, last, survived)
   openLedger()
   if not ledger then return false end
   local exists = call('EXISTS', key) == 1
-  if survived and grantRun ~= run then
+  if survived and grantRun ~= run and grantRun ~= '-' then
     if exists then
       -- A snapshot may have brought back an earlier holder.
       local f = pcallRedis('HMGET', key, 'owner', 'fence', 'since')

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"runtime"
 	"sync"
 	"time"
 
@@ -8,13 +9,16 @@ import (
 )
 
 const (
-	// maxFlights is how many requests one lane has under way. Operations that
-	// arrive meanwhile go out together in the next, with no timer.
-	maxFlights = 4
+	// headway is how long a lane's next request waits for the one before it to
+	// land. Operations that arrive meanwhile go out together. A near server thus
+	// gets full batches, and a far one several requests at a time.
+	headway = 150 * time.Microsecond
+	// maxFlights is how many requests one lane has under way, unless they hang.
+	maxFlights = 8
+	// stallAfter is the headway of a lane that has that many.
+	stallAfter = 100 * time.Millisecond
 	// maxFlightOps bounds one request, which is a pipeline of script calls.
 	maxFlightOps = 1024
-	// stallAfter is how long a full lane waits before it sends past its flights.
-	stallAfter = 100 * time.Millisecond
 	// workerIdle is about how long a goroutine waits for more work.
 	workerIdle = time.Second
 )
@@ -35,7 +39,7 @@ type lane struct {
 	flights  int
 	boarding bool // a worker is on its way to take the queue
 	departed Instant
-	stall    *time.Timer
+	timer    *time.Timer
 }
 
 type lanes struct {
@@ -61,28 +65,31 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 	s.dispatchLocked(l)
 }
 
-// dispatchLocked sees to it that l's queue leaves: now, when a flight lands,
-// or when the flights turn out to hang.
+// dispatchLocked sees to it that l's queue leaves: now, when a flight lands, or
+// when the latest flight has been out for long enough.
 func (s *Store) dispatchLocked(l *lane) {
 	if l.boarding || len(l.queue) == 0 {
 		return
 	}
-	if l.flights >= maxFlights {
-		if l.stall == nil {
-			l.stall = time.AfterFunc(stallAfter, func() { s.checkStall(l) })
+	if l.flights > 0 {
+		next := l.departed + headway
+		if l.flights >= maxFlights {
+			next = l.departed + stallAfter
 		}
-		return
+		if wait := next - s.Now(); wait > 0 {
+			if l.timer == nil {
+				l.timer = time.AfterFunc(wait, func() { s.redispatch(l) })
+			}
+			return
+		}
 	}
 	s.startFlightLocked(l)
 }
 
-func (s *Store) checkStall(l *lane) {
+func (s *Store) redispatch(l *lane) {
 	s.lanes.mu.Lock()
 	defer s.lanes.mu.Unlock()
-	l.stall = nil
-	if len(l.queue) > 0 && !l.boarding && s.Now()-l.departed >= stallAfter {
-		s.startFlightLocked(l)
-	}
+	l.timer = nil
 	s.dispatchLocked(l)
 }
 
@@ -128,9 +135,16 @@ func (s *Store) serve(l *lane) {
 		ops := l.queue[:n:n]
 		l.queue = l.queue[n:]
 		l.departed = s.Now()
+		if l.timer != nil {
+			l.timer.Stop()
+			l.timer = nil
+		}
 		s.dispatchLocked(l)
 		s.lanes.mu.Unlock()
 		s.fly(trip{laneKey: l.laneKey}, ops)
+		if len(ops) > 1 {
+			runtime.Gosched() // those just answered fill the next request
+		}
 		s.lanes.mu.Lock()
 	}
 	if l.flights--; l.flights == 0 {

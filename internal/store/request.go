@@ -73,9 +73,9 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 	for _, c := range r.calls {
 		args := make([]any, 0, 8+2*len(c.ops))
 		if script := &s.scripts[c.kind]; t.load && !loaded[c.kind] {
-			args, loaded[c.kind] = append(args, "eval", script.source), true
+			args, loaded[c.kind] = append(args, "eval", script.Source), true
 		} else {
-			args = append(args, "evalsha", script.sha)
+			args = append(args, "evalsha", script.SHA)
 		}
 		args = append(args, len(c.ops)+1, s.ledgerOf(r, c))
 		for _, op := range c.ops {

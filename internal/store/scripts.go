@@ -8,7 +8,7 @@ import (
 )
 
 // Scripts has a Lua script for each Kind.
-type Scripts [kinds]struct{ source, sha string }
+type Scripts [kinds]struct{ Source, SHA string }
 
 // LoadScripts joins the files under lua/ into scripts, each file after those
 // that it calls. It panics if one is missing.
@@ -29,7 +29,7 @@ func LoadScripts(files fs.FS) *Scripts {
 			}
 			joined = append(joined, source...)
 		}
-		scripts[kind].source, scripts[kind].sha = string(joined), redis.NewScript(string(joined)).Hash()
+		scripts[kind].Source, scripts[kind].SHA = string(joined), redis.NewScript(string(joined)).Hash()
 	}
 	return &scripts
 }

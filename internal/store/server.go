@@ -14,6 +14,7 @@ const (
 	// settleTime covers a manual failover, in which the old primary loses its
 	// replica but takes writes until Sentinel has sent the clients away.
 	settleTime = 3 * time.Second
+	longAgo    = 10 * 365 * 24 * time.Hour
 	// none stands in the script's arguments for a fact that INFO did not give.
 	none = "-"
 )
@@ -23,10 +24,11 @@ const (
 type facts struct {
 	run        string
 	history    string // the replication id
+	parent     string // the history that it was a replica of, if it was promoted
 	replicated bool
 	standalone bool
 	policy     string  // the eviction policy, or "" for none
-	boot       Instant // no earlier than the server's start
+	boot       Instant // no earlier than the server's start; long ago if it was promoted
 	met        Instant // when this client first reached this run
 }
 
@@ -116,7 +118,13 @@ func (s *servers) learn(r *request, info string, now Instant) *facts {
 	f := parseFacts(info, now)
 	lastHeard := n.heard
 	if old == unsurveyed {
-		lastHeard = s.firstHeard // a restarted node may have a new address
+		// A restarted or promoted server may have an address of its own.
+		lastHeard = s.firstHeard
+		for _, other := range s.nodes {
+			if f.parent != "" && other.facts.history == f.parent {
+				old = other.facts
+			}
+		}
 	}
 	longest := max(s.longest, r.ttl)
 	switch {
@@ -125,7 +133,7 @@ func (s *servers) learn(r *request, info string, now Instant) *facts {
 	case f.run == none || lastHeard == 0:
 	case f.boot > lastHeard:
 		n.graceEnds = max(n.graceEnds, f.boot+longest)
-	case old.standalone && f.history != old.history && field(info, "master_replid2") != old.history:
+	case old.standalone && f.history != old.history && f.parent != old.history:
 		// Neither a restart nor a promoted replica: it has none of the locks.
 		n.graceEnds = now + longest
 	}
@@ -152,6 +160,11 @@ func parseFacts(info string, now Instant) *facts {
 	f.standalone = field(info, "cluster_enabled") == "0"
 	if policy := field(info, "maxmemory_policy"); policy != "noeviction" {
 		f.policy = policy
+	}
+	// From Redis 7 on, a primary that loads its own snapshot has a second id too.
+	if parent := field(info, "master_replid2"); strings.Trim(parent, "0") != "" && field(info, "total_net_repl_input_bytes") != "0" {
+		f.parent, f.boot = parent, now-longAgo
+		return f
 	}
 	// The uptime is a difference of whole seconds: the start may lie anywhere
 	// in its second.
