@@ -92,6 +92,8 @@ func (l *lease) beginLocked(g store.Grant) bool {
 
 func (l *lease) renewedLocked(op *store.Op) (fault error) {
 	switch {
+	case l.state >= releasing && !isRefusal(op.Err) && !store.NeverSent(op.Err):
+		l.dropLocked() // it may have run after the release, and restored the lock for nobody
 	case !l.isHeldLocked():
 		// An answer after the deadline revives nothing.
 	case isRefusal(op.Err):

@@ -17,7 +17,7 @@ func (l *lease) drop() {
 	l.dropLocked()
 }
 
-// dropLocked may come again, for an acquire that may have run after the release.
+// dropLocked may come again, for a request that may have run after the release.
 func (l *lease) dropLocked() {
 	_ = l.checkLocked() // awaitRelease reports the loss
 	if l.state != releasing {

@@ -18,6 +18,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/remutex/remutex/internal/redistest"
+	"github.com/remutex/remutex/internal/store"
 )
 
 // shortTTL is for tests that must see a lease run out on a real server.
@@ -86,6 +87,28 @@ func TestAHolderKeepsItsLockThroughARestart(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestARenewalThatRunsAfterTheReleaseRestoresNothing(t *testing.T) {
+	onServer(t, func(w *world) {
+		p := w.process()
+		mu := p.Mutex("n")
+		mu.Lock()
+		w.ok(w.server.Restart())
+		w.is(try(ctx, p.Mutex("other")), ErrUnavailable) // the client meets the new run
+		w.ok(w.admin.ScriptLoad(ctx, scripts[store.Renew].Source).Err())
+		renewal := p.link.tap(store.Renew, request)
+		nested, cancel := context.WithCancel(ctx)
+		go func() { <-renewal.caught; cancel() }()
+		w.ok(mu.LockContext(nested))
+		w.ok(mu.UnlockContext(ctx))
+		lease := p.owners.holdOf(mu.key, mu.caller()).term.lease
+		w.ok(mu.UnlockContext(ctx))
+		renewal.pass()
+		w.ok(p.Close())
+		equal(w, w.exists("n"), false)
+		w.that(lease.releases > 1, "the late renewal restored nothing, so this shows nothing")
+	})
 }
 
 func TestAGrantSinceTheRestartIsALoss(t *testing.T) {
