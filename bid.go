@@ -23,6 +23,7 @@ type bid struct {
 	lease   lease
 	verdict *verdict
 	queue   bool // false for a single try
+	crowded bool // its goroutine had to queue, so others are likely to follow
 
 	// Guarded by lease.mu.
 	traces  bool        // Redis may hold something under the token
@@ -31,9 +32,12 @@ type bid struct {
 	askAt   instant     // when to ask again, whatever the backoff says
 }
 
-func newBid(m *Mutex, v *verdict, queue bool) *bid {
+func newBid(m *Mutex, h *hold, queue bool) *bid {
 	c := m.client
-	b := &bid{lease: lease{client: c, name: m.name(), key: m.key, token: c.store.NewToken(), cfg: m.cfg}, verdict: v, queue: queue}
+	b := &bid{
+		lease:   lease{client: c, name: m.name(), key: m.key, token: c.store.NewToken(), cfg: m.cfg},
+		verdict: &h.lock.verdict, queue: queue, crowded: h.ready != nil,
+	}
 	c.unfinished.Add(1)
 	if queue {
 		c.store.Expect(b.lease.token, b)
@@ -114,7 +118,7 @@ func (b *bid) askIfDueLocked(pauses *pauses) instant {
 	b.askAt = now + askEvery
 	b.verdict.ask(now)
 	op := l.opLocked(store.Acquire, b)
-	op.Queue, op.Keep = b.queue, l.cfg.minHold
+	op.Queue, op.ManyFences, op.Keep = b.queue, b.crowded, l.cfg.minHold
 	l.client.store.Submit(op)
 	return pauses.orSooner(b.askAt)
 }
@@ -145,7 +149,7 @@ func (b *bid) Receive(op *store.Op) {
 		if op.Opens > 0 {
 			b.askAt = min(b.askAt, l.now()+op.Opens)
 		}
-		if busy && b.queue && !l.client.store.Listen(op.Prefix) && l.cfg.backOff == nil {
+		if busy && b.queue && !l.client.store.Listen(op.Prefix) && l.cfg.backOff == nil && op.HeldFor >= 0 {
 			// The lock may be handed to us unheard. A young hold suggests short ones.
 			b.askAt = min(b.askAt, l.now()+max(minPoll, op.HeldFor))
 		}

@@ -89,6 +89,23 @@ func TestReshardingWhileALockIsHeldAndAwaited(t *testing.T) {
 	})
 }
 
+func TestNoRenewalCountsWithoutItsGuard(t *testing.T) {
+	onCluster(t, func(...string) (*redistest.Group, error) {
+		return redistest.StartCluster("--maxmemory-policy", "volatile-lru")
+	}, func(w *world, group *redistest.Group) {
+		mu, unrenewed := w.on(w.clusterClient(group)).Mutex("n"), 0
+		mu.Lock()
+		w.ok(group.MoveSlot("remutex:n", func() {
+			w.ok(mu.LockContext(ctx))
+			if mu.UnlockContext(ctx) != nil {
+				unrenewed++
+			}
+		}))
+		w.that(unrenewed > 0, "it renewed while its ledger was on another node")
+		w.ok(mu.UnlockContext(ctx))
+	})
+}
+
 func TestClusterFailover(t *testing.T) {
 	onCluster(t, redistest.StartReplicatedCluster, func(w *world, group *redistest.Group) {
 		_, primary, replica := group.Shard("remutex:n")

@@ -24,7 +24,7 @@ const (
 	answerWait = time.Second
 	// soon is when a lease is renewed that Redis knows only in part: one that
 	// was handed over with a short expiry, or has passed to another goroutine.
-	soon = 20 * time.Millisecond
+	soon = 10 * time.Millisecond
 )
 
 // instant is a time on the monotonic clock of [store.Store.Now]. Zero is none.
@@ -81,7 +81,7 @@ func (l *lease) beginLocked(g store.Grant) bool {
 		return false
 	}
 	l.state, l.granted, l.deadline = held, now, deadline
-	l.view = store.LeaseState{Count: 1, Fence: g.FirstFence, LastFence: g.LastFence, Heard: now}
+	l.view = store.LeaseState{Count: 1, Fence: g.FirstFence, LastFence: g.LastFence, Heard: g.Start}
 	if g.Lease < l.cfg.ttl {
 		l.scheduleLocked(now + soon)
 	} else {
@@ -103,7 +103,7 @@ func (l *lease) renewedLocked(op *store.Op) (fault error) {
 		return op.Err
 	default:
 		l.deadline = max(l.deadline, trustedUntil(op.Grant, l.cfg.ttl))
-		l.failures, l.fault, l.view.Heard = 0, nil, l.now()
+		l.failures, l.fault, l.view.Heard = 0, nil, max(l.view.Heard, op.Grant.Start)
 		l.notifyLocked()
 		if l.written = max(l.written, op.Lease.Seq); l.written == l.view.Seq {
 			l.scheduleLocked(op.Grant.Start + op.Grant.Lease/3)

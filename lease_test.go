@@ -220,8 +220,15 @@ func TestFencingTokensOnlyRise(t *testing.T) {
 		visit := func(after string, p process) { hold(after, p.Mutex("n")); p.Mutex("n").Unlock() }
 		visit("nothing", a)
 		visit("a release", b)
-		time.Sleep(time.Microsecond) // moves the fake clock, as a real one has moved
-		w.eventually("the clock", func() bool { return w.admin.Time(ctx).Val().UnixMicro() > latest })
+		awaitClock := func() { w.eventually("the clock", func() bool { return w.admin.Time(ctx).Val().UnixMicro() > latest }) }
+		for range 2 {
+			awaitClock()
+			hold("the same key under another prefix", a.Mutex("x:n", WithPrefix("remute")))
+			a.Mutex("n").Unlock()
+			awaitClock()
+			visit("its own prefix", b)
+		}
+		awaitClock()
 		w.admin.FlushAll(ctx)
 		visit("data loss", a)
 
@@ -243,13 +250,13 @@ func TestTokensOfLocalHandOversSurviveACrashAndAClockSetBack(t *testing.T) {
 		time.Sleep(time.Second)
 		mu, granted := p.Mutex("n"), time.Now()
 		mu.Lock()
-		first := fenceOf(mu)
-		fences := make(chan int64)
-		visit(ctx, mu, func(ctx context.Context) { fences <- fenceOf(mu); <-ctx.Done() })
+		fences := make(chan int64, 2)
+		visit(ctx, mu, func(context.Context) { fences <- fenceOf(mu); p.link.refuse() })
 		synctest.Wait()
-		p.link.refuse()
+		visit(ctx, mu, func(ctx context.Context) { fences <- fenceOf(mu); <-ctx.Done() })
+		time.Sleep(time.Second)
 		mu.Unlock()
-		second := <-fences
+		first, second := <-fences, <-fences
 		equal(w, second, first+1)
 		time.Sleep(defaultTTL + time.Second)
 		equal(w, w.exists("n"), false)

@@ -217,7 +217,7 @@ func (m *Mutex) contend(ctx context.Context, h *hold, p patience) (term, error) 
 		if h.baton != nil {
 			h.baton.drop()
 		}
-		b = newBid(m, &h.lock.verdict, p != tryOnce)
+		b = newBid(m, h, p != tryOnce)
 	}
 	t, err := b.await(ctx, p)
 	if err == nil {

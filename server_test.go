@@ -89,6 +89,43 @@ func TestAHolderKeepsItsLockThroughARestart(t *testing.T) {
 	}
 }
 
+// Without a link in between, go-redis sees that its connection is dead and
+// dials again, so the first request after the restart goes through.
+func TestTheFirstRequestAfterARestart(t *testing.T) {
+	onServer(t, func(w *world) {
+		connect := func() process { return w.onNew(redis.NewClient(&redis.Options{Addr: w.server.Addr})) }
+		holder, rival := connect(), connect()
+		w.free(rival.Mutex("short", WithTTL(time.Second)))
+		holder.Mutex("unlocked").Lock()
+		holder.Mutex("n").Lock()
+		w.ok(w.server.Restart())
+		// The rival has not heard of the holder's TTL, but asks for the same.
+		w.ok(<-visit(w.patiently(), rival.Mutex("short", WithTTL(time.Second), WithPrefix("other:")), nil))
+		w.is(try(ctx, rival.Mutex("n")), ErrUnavailable)
+		w.ok(holder.Mutex("unlocked").UnlockContext(ctx))
+	})
+}
+
+func TestAReplyFromBeforeTheRestartCostsNoHold(t *testing.T) {
+	onServer(t, func(w *world) {
+		p := w.process()
+		mu, renewal := p.Mutex("n"), p.link.tap(store.Renew, reply)
+		mu.Lock()
+		met := async(func() error {
+			<-renewal.caught
+			defer renewal.pass()
+			if err := w.server.Restart(); err != nil {
+				return err
+			}
+			return try(ctx, p.Mutex("other"))
+		})
+		w.ok(mu.LockContext(ctx))
+		w.is(<-met, ErrUnavailable)
+		w.ok(mu.UnlockContext(ctx))
+		w.ok(mu.UnlockContext(ctx))
+	})
+}
+
 func TestARenewalThatRunsAfterTheReleaseRestoresNothing(t *testing.T) {
 	onServer(t, func(w *world) {
 		p := w.process()
@@ -250,6 +287,12 @@ func TestARestrictedUserCanLock(t *testing.T) {
 		w.eventually("the log", func() bool { return a.log.count("pub/sub is not available") == 1 })
 		equal(w, a.log.count("not protected against a restart"), 1)
 		equal(w, a.log.count("\n"), 2)
+
+		// Another library's lock is never handed over, so it is not polled for faster.
+		w.admin.Set(ctx, "remutex:string", "theirs", 0)
+		before := a.link.roundTrips()
+		w.is(a.Mutex("string").LockContext(w.within(300*time.Millisecond)), context.DeadlineExceeded)
+		w.that(a.link.roundTrips()-before < 10, "%d requests", a.link.roundTrips()-before)
 
 		full := w.coldProcess(w.user("c", smallestACL+" &remutex:* +info +wait +publish +subscribe +ping"))
 		w.workOut(w.process(), full)

@@ -3,12 +3,13 @@
 -- Arguments
 --   token   the owner token of the new lease
 --   expiry  ms that the lock lasts
---   detail  '' to stay out of the line, or "ttl sent". sent is the caller's
+--   detail  '' to stay out of the line, or "ttl sent many". sent is the caller's
 --           send time, which a hand-over echoes; 0 asks for a bare wake-up.
+--           many is 1 if other goroutines are likely to want the lease next.
 -- Results
 --   1                      granted, with this call's tokens (see batch.lua)
 --   {1, first, last}       granted earlier, with these tokens
---   {2, left, age}         busy: ms until it opens (-1 unknown) and ms held
+--   {2, left, age}         busy: ms until it opens, and ms held; -1 if unknown
 --   {3, left}              the server is closed to grants for left ms
 --   {4}                    the key holds a value that is not a lock
 
@@ -21,10 +22,10 @@ local function operation(key, token, expiry, detail)
   if left == -2 then
     if guarded then
       local owner, guardLeft = guardOf(key)
-      if owner and owner ~= token then return {2, guardLeft, 0} end
+      if owner and owner ~= token then return {2, guardLeft, -1} end
     end
     if not first then
-      first = tokensAfter(mark)
+      first = tokensAfter(string.sub(detail, -1) == '1' and mark or 0)
       firstText = int(first)
     end
     call('HSET', key, 'owner', token, 'count', '1', 'fence', firstText, 'since', topText)
@@ -36,12 +37,12 @@ local function operation(key, token, expiry, detail)
   if f.err then
     if not find(f.err, 'WRONGTYPE', 1, true) then error(f.err, 0) end
     -- A string is another library's lock.
-    return call('TYPE', key).ok == 'string' and {2, left, 0} or {4}
+    return call('TYPE', key).ok == 'string' and {2, left, -1} or {4}
   end
   local owner, count, fence, since = f[1], f[2], tonumber(f[3] or ''), tonumber(f[4] or '')
   if not (owner and count and fence and since) then
     -- Not made here, so never changed; respected if it looks like a lock.
-    return owner and count and left >= 0 and {2, left, 0} or {4}
+    return owner and count and left >= 0 and {2, left, -1} or {4}
   end
 
   if count == '0' then

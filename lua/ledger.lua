@@ -67,6 +67,8 @@ local function openLedger()
   if opens > now and opens > closedUntil then
     closedUntil = opens
     pcallRedis('HSET', ledger, 'closed', int(opens))
+  elseif f[3] and closedUntil <= now then
+    call('HDEL', ledger, 'closed') -- or a clock set back would close it again
   end
 end
 
@@ -74,7 +76,7 @@ end
 -- that a process can hand the lock on without asking for more. None is ahead
 -- of the clock, which covers a lost mark, and all are under the new mark,
 -- which covers a clock set back. Tokens only order the holders of one lock,
--- so the grants of one call can share them.
+-- so the grants of one call can share them. After 0 there is just one token.
 local MAX_TOKENS = 4096
 local topText
 local function tokensAfter(previous)

@@ -3,7 +3,7 @@
 -- It is a doubly linked ring, so that joining, leaving and being served cost
 -- the same however long it is. For each waiter's token T:
 --   next:T, prev:T  its neighbours; the token '' is both ends of the line
---   wait:T          "asked ttl sent": when its latest request ran, and that
+--   wait:T          "asked ttl sent many": when its latest request ran, and that
 --                   request's detail (see acquire.lua)
 -- Results
 --   handOver publishes "token" or "token sent waited lease first last" on the

@@ -19,6 +19,7 @@ local function operation(key, token, linger, last)
   end
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:')
   if f[1] ~= token then
+    openLedger() -- which tells the caller of a restart, before it takes this for a loss
     if f[5] then leaveLine(key, token) end
     if not ((guarded or last ~= '') and restore(key, token, last == '' and '0' or last, last ~= '')) then return 0 end
     f = {}

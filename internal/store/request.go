@@ -42,7 +42,7 @@ type shape struct {
 	kind   Kind
 	slot   uint16   // 0 unless the server is a Cluster
 	ms     int64    // ARGV[3]
-	detail [2]int64 // ARGV[4], up to the first negative number
+	detail [3]int64 // ARGV[4], up to the first negative number
 }
 
 // once keeps go-redis from sending a command again after a lost reply. The
@@ -58,6 +58,7 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 	if t.acks == AutoAcks {
 		r.replicas = flag(r.replicated)
 	}
+	ops = slices.DeleteFunc(ops, func(op *Op) bool { return s.holdBack(r, op) })
 	grants := false
 	for _, op := range ops {
 		r.ttl = max(r.ttl, op.TTL)
@@ -88,6 +89,18 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 		c.cmd = redis.NewSliceCmd(s.ctx, args...)
 	}
 	return r
+}
+
+// holdBack refuses an acquire until its own TTL has passed since the server
+// forgot its locks. A former holder of that lock probably had the same TTL,
+// even if this client never heard of it.
+func (s *Store) holdBack(r *request, op *Op) bool {
+	if op.Kind != Acquire || r.forgot == 0 || r.sent >= r.forgot+op.TTL {
+		return false
+	}
+	op.Result = Result{Opens: r.forgot + op.TTL - r.sent}
+	s.finish(op, errGrace)
+	return true
 }
 
 // group splits ops into calls. Releases go first, so that a process that
@@ -140,14 +153,15 @@ func (r *request) header() string {
 
 // shapeOf works out op's arguments; its Lua file describes them.
 func (r *request) shapeOf(op *Op) shape {
-	sh := shape{kind: op.Kind, ms: millis(max(op.TTL, op.Keep)), detail: [2]int64{-1, -1}}
+	sh := shape{kind: op.Kind, ms: millis(max(op.TTL, op.Keep)), detail: [3]int64{-1, -1, -1}}
 	switch {
-	case op.Kind == Acquire && op.Queue && r.replicas == 0 && op.Keep == 0:
-		sh.detail = [2]int64{millis(op.TTL), int64(r.sent)}
 	case op.Kind == Acquire && op.Queue:
-		// A message cannot prove that replicas have a grant, and a hand-over
-		// does not start a minimum hold.
-		sh.detail = [2]int64{millis(op.TTL), 0}
+		sh.detail = [3]int64{millis(op.TTL), int64(r.sent), int64(flag(op.ManyFences))}
+		if r.replicas > 0 || op.Keep > 0 {
+			// A message cannot prove that replicas have a grant, and a hand-over
+			// does not start a minimum hold.
+			sh.detail[1] = 0
+		}
 	case op.Kind == Release:
 		if sh.ms = millis(op.Keep); r.survived(op) {
 			sh.detail[0] = op.Lease.LastFence

@@ -62,7 +62,9 @@ func (s *Store) routeNow(op *Op) {
 func (s *Store) fly(t trip, ops []*Op) {
 	var again map[trip][]*Op
 	r := s.newRequest(t, ops)
-	s.send(r)
+	if len(r.calls) > 0 {
+		s.send(r)
+	}
 	for _, c := range r.calls {
 		s.decode(r, c)
 		for _, op := range c.ops {
@@ -115,9 +117,9 @@ func (s *Store) detour(r *request, c *call, op *Op) (trip, bool) {
 			op.Err = permanent{errors.Join(errors.New("the server is part of a Cluster: use a cluster client"), op.Err)}
 		}
 		return t, false
-	case migrating && !t.bare && op.Kind != Acquire && (op.Kind != Release || r.policy == ""):
+	case migrating && !t.bare && op.Kind != Acquire && r.policy == "":
 		// The lock and the ledger are on two nodes. A grant must wait for both,
-		// and so must a release that has a guard to clear.
+		// and so must a lease whose guard has to be kept up.
 		t.alone, t.bare, t.redirected, t.asking = true, true, false, false
 		if t.primary != nil {
 			t.node = t.primary.Options().Addr

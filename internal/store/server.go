@@ -41,6 +41,7 @@ type node struct {
 	facts         *facts
 	heard         Instant
 	policyChecked Instant
+	forgot        Instant // when it last lost its locks
 	graceEnds     Instant
 	settles       Instant
 }
@@ -61,6 +62,7 @@ type belief struct {
 	*facts
 	recheck   bool
 	longest   time.Duration
+	forgot    Instant
 	closeFor  time.Duration
 	unsettled bool
 }
@@ -76,7 +78,7 @@ func (s *servers) believe(name string, acks int, now Instant) belief {
 		n = &node{facts: unsurveyed}
 		s.nodes[name] = n
 	}
-	b := belief{facts: n.facts, longest: s.longest, recheck: now-n.policyChecked > policyCheckEvery}
+	b := belief{facts: n.facts, longest: s.longest, forgot: n.forgot, recheck: now-n.policyChecked > policyCheckEvery}
 	b.closeFor = max(0, n.graceEnds-now)
 	if acks == AutoAcks && now < n.settles {
 		b.unsettled = true
@@ -102,7 +104,7 @@ func (s *servers) confirm(r *request, longest time.Duration) {
 	}
 	if sent < n.graceEnds {
 		// A holder that comes back may bring word of a longer TTL.
-		n.graceEnds = max(n.graceEnds, b.boot+longest)
+		n.graceEnds = max(n.graceEnds, n.forgot+longest)
 	}
 }
 
@@ -126,16 +128,15 @@ func (s *servers) learn(r *request, info string, now Instant) *facts {
 			}
 		}
 	}
-	longest := max(s.longest, r.ttl)
 	switch {
 	case f.run == old.run && old != unsurveyed:
 		f.met = old.met
 	case f.run == none || lastHeard == 0:
 	case f.boot > lastHeard:
-		n.graceEnds = max(n.graceEnds, f.boot+longest)
+		n.forgot, n.graceEnds = f.boot, max(n.graceEnds, f.boot+s.longest)
 	case old.standalone && f.history != old.history && f.parent != old.history:
 		// Neither a restart nor a promoted replica: it has none of the locks.
-		n.graceEnds = now + longest
+		n.forgot, n.graceEnds = now, now+s.longest
 	}
 	if old.replicated && (!f.replicated || f.run != old.run) {
 		n.settles = now + settleTime

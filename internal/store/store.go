@@ -47,6 +47,8 @@ type Op struct {
 
 	// Queue makes an Acquire that finds the lock busy wait in line.
 	Queue bool
+	// ManyFences asks for a range of tokens even if the lock is free.
+	ManyFences bool
 	// Lease is what a Renew writes, and what a Renew or Release needs to give
 	// the holder its lock back after a restart.
 	Lease LeaseState
@@ -62,7 +64,7 @@ type Op struct {
 type LeaseState struct {
 	Seq, Count       int
 	Fence, LastFence int64
-	// Heard is when Redis last confirmed the lease; zero if it never has.
+	// Heard is the Start of the lease's latest grant; zero if it has had none.
 	Heard Instant
 }
 
@@ -77,7 +79,7 @@ type Result struct {
 	Grant Grant
 	// Opens is how soon an Acquire that was refused could succeed, or zero.
 	Opens time.Duration
-	// HeldFor is the age of the hold that refused an Acquire.
+	// HeldFor is the age of the hold that refused an Acquire; negative if unknown.
 	HeldFor time.Duration
 	// Holder is set by an Inspect that succeeded.
 	Holder *Holder
