@@ -66,7 +66,8 @@ func TestListTreatsThePrefixAsText(t *testing.T) {
 		wg.Wait()
 		equal(w, len(w.list(p, "")), listPage+10)
 		equal(w, fmt.Sprint(w.list(p, "job:[12]")), "[job:1 job:2]")
-		for range p.List(ctx, "") {
+		for _, err := range p.List(ctx, "") {
+			w.ok(err)
 			break
 		}
 		for _, err := range p.List(w.within(0), "") {

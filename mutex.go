@@ -187,10 +187,10 @@ func (m *Mutex) wait(ctx context.Context, h *hold, arrival arrival, p patience) 
 
 // failure words the error that ended h's wait.
 func (m *Mutex) failure(ctx context.Context, h *hold, err error) error {
-	switch err { //nolint:errorlint // only the bare values mean this
-	case ErrBusy:
+	switch {
+	case err == ErrBusy: //nolint:errorlint // only the bare value is a single try's
 		return err
-	case ctx.Err():
+	case err == ctx.Err(): //nolint:errorlint // a timeout of go-redis's may wrap the same
 		err = fmt.Errorf("%w: %w", h.lock.verdict.at(m.client.store.Now(), errNoAnswer), err)
 		if cause := context.Cause(ctx); errors.Is(cause, ErrLost) {
 			err = fmt.Errorf("%w: %w", err, cause)

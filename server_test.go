@@ -4,12 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -333,26 +328,14 @@ func TestProtocolsAndDatabases(t *testing.T) {
 
 func TestTLS(t *testing.T) {
 	t.Parallel()
-	w, dir := &world{T: t}, t.TempDir()
-	borrowed := httptest.NewTLSServer(http.NotFoundHandler()) // for its loopback certificate
-	borrowed.Close()
-	key, err := x509.MarshalPKCS8PrivateKey(borrowed.TLS.Certificates[0].PrivateKey)
-	w.ok(err)
-	file := filepath.Join(dir, "server.pem")
-	w.ok(os.WriteFile(file, append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: borrowed.Certificate().Raw}),
-		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), 0o600))
-	port, reservation, err := redistest.ReservePort()
-	w.ok(err)
-	t.Cleanup(func() { _ = reservation.Close() })
-	redistest.Run(t, redistest.Start, "--tls-port", port, "--tls-cert-file", file, "--tls-key-file", file, "--tls-auth-clients", "no")
-
+	w, server := &world{T: t}, redistest.RunTLS(t)
 	connect := func(roots *x509.CertPool) process {
-		return w.onNew(redis.NewClient(&redis.Options{Addr: "127.0.0.1:" + port, TLSConfig: &tls.Config{RootCAs: roots}}))
+		return w.onNew(redis.NewClient(&redis.Options{Addr: server.Addr, TLSConfig: &tls.Config{RootCAs: roots}}))
 	}
 	roots := x509.NewCertPool()
-	err = connect(roots.Clone()).Mutex("n").LockContext(w.patiently())
+	err := connect(roots.Clone()).Mutex("n").LockContext(w.patiently())
 	w.that(err != nil && strings.Contains(err.Error(), "certificate"), "got %v", err)
 	w.isNot(err, context.DeadlineExceeded)
-	roots.AddCert(borrowed.Certificate())
+	roots.AddCert(server.Certificate)
 	w.workOut(connect(roots), connect(roots))
 }

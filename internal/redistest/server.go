@@ -69,7 +69,7 @@ func Start(args ...string) (*Server, error) { return start("", args) }
 func start(config string, args []string) (*Server, error) {
 	s := &Server{}
 	var err error
-	if s.Port, s.reservation, err = ReservePort(); err != nil {
+	if s.Port, s.reservation, err = reservePort(); err != nil {
 		return nil, err
 	}
 	if s.Dir, err = os.MkdirTemp("", "remutex-redis-"); err != nil {
@@ -92,9 +92,9 @@ func start(config string, args []string) (*Server, error) {
 	return s, nil
 }
 
-// ReservePort picks a free loopback port below the ephemeral range. Holding its
+// reservePort picks a free loopback port below the ephemeral range. Holding its
 // UDP twin keeps other test processes off it, also while its server is down.
-func ReservePort() (string, net.PacketConn, error) {
+func reservePort() (string, net.PacketConn, error) {
 	for range 100 {
 		port := 10000 + rand.IntN(busOffset)
 		twin, err := net.ListenPacket("udp", "127.0.0.1:"+strconv.Itoa(port))

@@ -147,6 +147,10 @@ func startCluster(size int, args []string) (*Group, error) {
 // NodeID returns the server's id in its Cluster.
 func (s *Server) NodeID() string { return s.Admin.ClusterMyID(context.Background()).Val() }
 
+func (s *Server) slots() []redis.ClusterSlot {
+	return s.Admin.ClusterSlots(context.Background()).Val() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
+}
+
 // AwaitCluster waits until all nodes agree on the slots, and every replica is up.
 func (g *Group) AwaitCluster() error {
 	ctx := context.Background()
@@ -160,7 +164,7 @@ func (g *Group) AwaitCluster() error {
 				return false
 			}
 			var view string
-			for _, slots := range s.Admin.ClusterSlots(ctx).Val() {
+			for _, slots := range s.slots() {
 				view += fmt.Sprint(slots.Start, slots.End, slots.Nodes[0].ID)
 			}
 			views = append(views, view)
@@ -177,9 +181,8 @@ func (g *Group) AwaitCluster() error {
 
 // Shard returns key's slot, the primary that serves it, and its replica if it has one.
 func (g *Group) Shard(key string) (slot int, primary, replica *Server) {
-	ctx, admin := context.Background(), g.Servers[0].Admin
-	slot = int(admin.ClusterKeySlot(ctx, key).Val())
-	for _, slots := range admin.ClusterSlots(ctx).Val() {
+	slot = int(g.Servers[0].Admin.ClusterKeySlot(context.Background(), key).Val())
+	for _, slots := range g.Servers[0].slots() {
 		if slots.Start <= slot && slot <= slots.End {
 			primary = g.Servers[slices.Index(g.Addrs(), slots.Nodes[0].Addr)]
 		}

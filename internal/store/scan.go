@@ -14,8 +14,7 @@ func (s *Store) Scan(ctx context.Context, prefix, pattern string) iter.Seq2[stri
 	return func(yield func(string, error) bool) {
 		seen := map[string]struct{}{}
 		keys := s.rdb.ScanType(ctx, 0, globEscaper.Replace(prefix)+pattern, 1000, "hash").Iterator()
-		for keys.Next(ctx) {
-			key := keys.Val()
+		for key := range keys.Vals(ctx) {
 			if _, twice := seen[key]; twice || IsLedger(key) {
 				continue
 			}

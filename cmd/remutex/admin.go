@@ -1,0 +1,129 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/remutex/remutex"
+)
+
+// pageSize is how many rows ls sorts and aligns before it prints them.
+const pageSize = 1000
+
+func lsCommand(s *server) *cobra.Command {
+	var out printer
+	cmd := &cobra.Command{
+		Use:     "ls [PATTERN]",
+		Short:   "List the held locks whose names match a Redis glob",
+		Example: "  remutex ls\n  remutex ls --json 'order:*' | jq -r .host",
+		Args:    cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			locks, err := s.connect()
+			if err != nil {
+				return err
+			}
+			var page []remutex.LockInfo
+			flush := func() error {
+				slices.SortFunc(page, func(a, b remutex.LockInfo) int { return strings.Compare(a.Name, b.Name) })
+				defer func() { page = page[:0] }()
+				return out.print(page)
+			}
+			for lock, err := range locks.List(cmd.Context(), strings.Join(args, "")) {
+				if err != nil {
+					return failed(errors.Join(err, flush()))
+				}
+				if page = append(page, lock); len(page) == pageSize {
+					if err := flush(); err != nil {
+						return err
+					}
+				}
+			}
+			return flush()
+		},
+	}
+	cmd.Flags().BoolVar(&out.json, "json", false, "print one JSON object on a line for each lock")
+	return cmd
+}
+
+func showCommand(s *server) *cobra.Command {
+	out := printer{owners: true}
+	cmd := &cobra.Command{
+		Use:     "show NAME",
+		Short:   "Show who holds a lock; the status is 1 if nobody does",
+		Example: "  remutex show nightly",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			_, lock, err := s.inspect(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			return out.print([]remutex.LockInfo{lock})
+		},
+	}
+	cmd.Flags().BoolVar(&out.json, "json", false, "print a JSON object")
+	return cmd
+}
+
+func revokeCommand(s *server) *cobra.Command {
+	var owner string
+	cmd := &cobra.Command{
+		Use:   "revoke NAME",
+		Short: "Take a lock away from its holder, and wait until that hold has ended",
+		Long: `Take a lock away from its holder, and wait until that hold has ended.
+
+The holder is told at its next renewal. The next waiter enters when the holder
+has unlocked, or at the latest when its lease has run out. The status is 1 if
+there was no such hold.`,
+		Example: "  remutex revoke nightly\n  remutex revoke --owner web-3:4711:K7QW2MZP4XN6RTBA:1f nightly",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			locks, lock, err := s.inspect(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			if owner != "" && owner != lock.Owner {
+				return exit{1, fmt.Errorf("that hold has ended: %s has the lock now", holderOf(lock))}
+			}
+			if err := locks.Revoke(cmd.Context(), lock); err != nil {
+				return failed(err)
+			}
+			s.say("revoked %s from %s; waiting up to %v for the hold to end", printable(lock.Name), holderOf(lock), round(lock.LeaseLeft))
+			return awaitEnd(cmd.Context(), locks, lock)
+		},
+	}
+	cmd.Flags().StringVar(&owner, "owner", "", "revoke only the hold with this `token`, as printed by show")
+	return cmd
+}
+
+func (s *server) inspect(ctx context.Context, name string) (*remutex.Client, remutex.LockInfo, error) {
+	locks, err := s.connect()
+	if err != nil {
+		return nil, remutex.LockInfo{}, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, reachTimeout)
+	defer cancel()
+	lock, err := locks.Inspect(ctx, name)
+	if err != nil {
+		err = failed(err)
+	}
+	return locks, lock, err
+}
+
+func awaitEnd(ctx context.Context, locks *remutex.Client, lock remutex.LockInfo) error {
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		// Revoking again tells whether the hold lasts, and outlives a failover that forgot it.
+		switch err := locks.Revoke(ctx, lock); {
+		case errors.Is(err, remutex.ErrNotHeld):
+			return nil
+		case err != nil:
+			return failed(err)
+		}
+		time.Sleep(pause)
+	}
+}

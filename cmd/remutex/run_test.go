@@ -1,0 +1,187 @@
+//go:build unix
+
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/creack/pty"
+
+	"github.com/remutex/remutex/internal/redistest"
+)
+
+func TestTheCommandKeepsItsArgumentsStreamsAndStatus(t *testing.T) {
+	s := newShell(t)
+	s.expect(0, `remutex run n -- printf '[%s]' '$HOME;' '*' -n ''`, "[$HOME;][*][-n][]")
+	s.expect(7, `echo typed | remutex run 'a b' -- sh -c 'cat; echo "$REMUTEX_NAME"; exit 7'`, "typed\na b\n")
+	s.expect(0, `remutex run n -- sh -c 'remutex show --json n | grep -q "\"fence\":$REMUTEX_FENCE,"'`)
+	s.expect(128+9, `remutex run n -- sh -c 'kill -9 $$'`)
+	s.expect(exitNotFound, "remutex run n -- no-such-command", "no-such-command")
+	s.expect(exitNotFound, "remutex run n -- ./no-such-file")
+	s.expect(exitCannotRun, "remutex run n -- ./redis.conf", "redis.conf")
+	s.expect(exitCannotRun, "remutex run n -- /")
+	s.expect(1, "remutex show n")
+}
+
+func TestABusyLock(t *testing.T) {
+	s := newShell(t)
+	mu := s.locks.Mutex("n")
+	mu.Lock()
+	for flags, status := range map[string]int{"-n": 1, "-w 0": 1, "-w 0.001": 1, "-w .2": 1, "-w 100ms -E 42": 42, "-nE0": 0} {
+		if output := s.expect(status, "remutex run "+flags+" n -- echo ran"); output != "" {
+			t.Errorf("%s printed %q", flags, output)
+		}
+	}
+	s.awaitWaiters("n", 0)
+
+	interrupted := s.start("exec remutex run n -- echo ran")
+	s.awaitWaiters("n", 1)
+	s.ok(interrupted.Process.Signal(syscall.SIGTERM))
+	interrupted.exits(128 + 15)
+	if lock, _ := s.locks.Inspect(t.Context(), "n"); lock.Waiters != 0 {
+		t.Error("it kept its place in line")
+	}
+
+	waiter := s.start("exec remutex run -w 2m n -- echo ran")
+	s.awaitWaiters("n", 1)
+	mu.Unlock()
+	if output := waiter.rest(); output != "ran\n" {
+		t.Errorf("away from a terminal it printed %q", output)
+	}
+	waiter.exits(0)
+}
+
+func TestACronJobOnFiveHostsRunsOnce(t *testing.T) {
+	s := newShell(t)
+	output := s.expect(0, "for host in 1 2 3 4 5; do remutex run -n -E 0 --min-hold 1m job -- echo ran & done; wait; "+
+		"remutex run -n job -- echo ran; remutex show job", "min-hold")
+	if strings.Count(output, "ran\n") != 1 {
+		t.Errorf("got\n%s", output)
+	}
+}
+
+func TestRedisCannotBeReached(t *testing.T) {
+	s := newShell(t)
+	s.ok(s.server.Freeze())
+	s.expect(exitUnavailable, "remutex run -w 1 n -- echo ran", "unavailable")
+	s.server.Kill()
+	for _, command := range []string{"run n -- true", "run -n n -- true", "ls", "show n", "revoke n"} {
+		s.expect(exitUnavailable, "remutex "+command, "refused")
+	}
+}
+
+func TestSignalsArePassedOn(t *testing.T) {
+	s := newShell(t)
+	r := s.start(`exec remutex run n -- sh -c 'trap "echo got" USR1 HUP; trap "exit 5" TERM; echo in; while :; do sleep 0.02; done'`)
+	r.await("in")
+	for _, sig := range []os.Signal{syscall.SIGUSR1, syscall.SIGHUP} {
+		s.ok(r.Process.Signal(sig))
+		r.await("got")
+	}
+	s.ok(r.Process.Signal(syscall.SIGTERM))
+	r.exits(5)
+	s.expect(1, "remutex show n")
+}
+
+func TestANestedRunReenters(t *testing.T) {
+	s := newShell(t)
+	s.expect(0, `remutex run a -- sh -c 'outer=$REMUTEX_FENCE; inner=$(remutex run b -- remutex run -n a -- printenv REMUTEX_FENCE);
+		test "$inner" = "$outer" && remutex show a'`)
+
+	// An heir that comes after its ancestor's hold has no claim.
+	inherited := strings.TrimSpace(s.expect(0, "remutex run a -- printenv "+holdsEnv))
+	s.locks.Mutex("a").Lock()
+	s.expect(exitBusy, fmt.Sprintf("%s='%s' remutex run -n a -- true", holdsEnv, inherited))
+
+	// One that outlives it is stopped.
+	r := s.start(`exec remutex run --ttl 3 c -- sh -c 'remutex run c -- sh -c "echo in; sleep 600" & read line'`)
+	r.await("in")
+	_, err := io.WriteString(r.input, "\n")
+	s.ok(err)
+	r.exits(0)
+	r.await("the command was stopped")
+	r.rest()
+}
+
+func TestOnLossTheFamilyEndsBeforeARivalEnters(t *testing.T) {
+	s := newShell(t)
+	s.ok(s.server.Admin.Do(t.Context(), "acl", "setuser", "holder", "on", "nopass", "+@all", "~*").Err())
+	daemon := "setsid"
+	if runtime.GOOS != "linux" {
+		daemon = "true" // only Linux lets the wrapper adopt orphans
+	}
+	r := s.start(fmt.Sprintf(`exec remutex --redis holder:x@%s run --ttl 4 --grace 1h n -- sh -c '
+		(trap "" TERM; %s sh -c "while :; do echo alive; sleep 0.01; done" &)
+		(trap "echo terminated" TERM; echo in; while :; do echo alive; sleep 0.01; done) & wait'`, s.server.Addr, daemon))
+	r.await("--grace is cut to 400ms")
+	r.await("in")
+	s.ok(s.server.Admin.Do(t.Context(), "acl", "setuser", "holder", "-@all").Err())
+	ended := make(chan string, 1)
+	go func() { rest, _ := io.ReadAll(r.output); ended <- string(rest) }()
+	s.ok(s.locks.Mutex("n").LockContext(t.Context()))
+	select {
+	case output := <-ended:
+		if !strings.Contains(output, "terminated") {
+			t.Error("there was no SIGTERM first")
+		}
+	default:
+		t.Error("a rival entered while the family was alive")
+	}
+	r.exits(exitLost)
+}
+
+func TestALossFoundAtTheUnlockIsReported(t *testing.T) {
+	s := newShell(t)
+	r := s.start("exec remutex run n -- sh -c 'echo in; cat'")
+	r.await("in")
+	s.server.Admin.Del(t.Context(), "remutex:n")
+	s.ok(r.input.Close())
+	r.exits(exitLost)
+}
+
+func TestTheCommandDiesWithItsWrapper(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only on Linux")
+	}
+	r := newShell(t).start("exec remutex run n -- sh -c 'echo in; exec sleep 600'")
+	r.await("in")
+	r.ok(r.Process.Kill())
+	r.rest()
+}
+
+func TestOnATerminal(t *testing.T) {
+	s := newShell(t)
+	mu := s.locks.Mutex("n")
+	mu.Lock()
+	cmd := s.command(`exec remutex run n -- sh -c 'trap "echo interrupted" INT; trap "exit 3" TERM; test -t 0 -a -t 1 && echo terminal
+		read line </dev/tty; echo "read $line"; while :; do sleep 0.02; done'`)
+	terminal, err := pty.Start(cmd)
+	s.ok(err)
+	t.Cleanup(func() { _ = terminal.Close() })
+	r := running{s, cmd, bufio.NewReader(terminal), terminal}
+	press := func(keys string) { _, err := io.WriteString(terminal, keys); s.ok(err) }
+
+	host, _ := os.Hostname()
+	r.await(fmt.Sprintf("waiting for n, held by %s:%d for ", host, os.Getpid()))
+	mu.Unlock()
+	r.await("terminal")
+	press("hello\n")
+	r.await("read hello")
+	// With the wrapper stopped, a Ctrl-C that it passed on would arrive apart from the terminal's.
+	s.ok(redistest.Signal(cmd.Process, "STOP"))
+	press("\x03")
+	r.await("interrupted")
+	s.ok(redistest.Signal(cmd.Process, "CONT"))
+	s.ok(cmd.Process.Signal(syscall.SIGTERM))
+	if rest, _ := io.ReadAll(r.output); strings.Contains(string(rest), "interrupted") { // it ends in EIO
+		t.Error("one Ctrl-C arrived twice")
+	}
+	r.exits(3)
+}
