@@ -1,0 +1,217 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+)
+
+type eventKind string
+
+const (
+	readyEvent eventKind = "ready"
+	enterEvent eventKind = "enter"
+	exitEvent  eventKind = "exit" // before the unlock, or on being told of a loss
+	writeEvent eventKind = "write"
+	lossEvent  eventKind = "loss"
+	faultEvent eventKind = "fault"
+	haltEvent  eventKind = "halt" // the worker was frozen or killed
+)
+
+type event struct {
+	Kind    eventKind
+	At      int64
+	From    int64  `json:",omitempty"` // when the lock was asked for, or the halt begun
+	Worker  int    `json:",omitempty"`
+	Lock    string `json:",omitempty"`
+	Fence   int64  `json:",omitempty"`
+	Refused bool   `json:",omitempty"`
+	Fault   string `json:",omitempty"`
+}
+
+// now is a clock that all processes of this machine share.
+func now() int64 { return time.Now().UnixNano() }
+
+// history records a round. It is also the store that the holders write to.
+type history struct {
+	mu       sync.Mutex
+	events   []event
+	greatest map[string]int64 // the store's token for each lock
+	gullible bool             // the store does not check tokens
+}
+
+func (h *history) add(e event) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if e.Kind == writeEvent {
+		e.At, e.Refused = now(), e.Fence < h.greatest[e.Lock] && !h.gullible
+		h.greatest[e.Lock] = max(h.greatest[e.Lock], e.Fence)
+	}
+	h.events = append(h.events, e)
+}
+
+func (h *history) has(kind eventKind, worker int) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.ContainsFunc(h.events, func(e event) bool { return e.Kind == kind && e.Worker == worker })
+}
+
+func (h *history) latestHolder(lock string) (worker int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, e := range slices.Backward(h.events) {
+		if e.Kind == enterEvent && e.Lock == lock {
+			return e.Worker
+		}
+	}
+	return 0
+}
+
+func (h *history) counts() map[string]int {
+	counts := map[string]int{}
+	for _, e := range h.events {
+		switch {
+		case e.Kind == faultEvent:
+			counts["faults"]++
+			counts["faults: "+e.Fault]++
+		case e.Kind == enterEvent:
+			counts["holds"]++
+		case e.Kind == lossEvent:
+			counts["losses"]++
+		case e.Refused:
+			counts["late writes refused"]++
+		}
+	}
+	return counts
+}
+
+func (h *history) save(dir string, seed uint64) error {
+	path := filepath.Join(dir, fmt.Sprintf("remutex-history-%d.json", seed))
+	encoded, err := json.MarshalIndent(h.events, "", "")
+	if err == nil {
+		err = os.WriteFile(path, encoded, 0o600)
+	}
+	if err == nil {
+		fmt.Println("the history is in", path)
+	}
+	return err
+}
+
+// The ways in which a history can be wrong.
+var (
+	errTwoHolders = errors.New("two holders")
+	errTokenFell  = errors.New("a token did not rise")
+	errLateWrite  = errors.New("the store took a late write")
+)
+
+// lockState is the model of one lock and its store.
+type lockState struct {
+	holder            int64 // its token, or 0
+	latest, lastWrite int64
+}
+
+// rules are ever stricter models, so that the first to fail names the fault.
+var rules = []struct {
+	broken error
+	allows func(lockState, event) bool
+}{
+	{errTwoHolders, func(s lockState, e event) bool {
+		return (e.Kind != enterEvent || s.holder == 0) && (e.Kind != exitEvent || s.holder == e.Fence)
+	}},
+	{errTokenFell, func(s lockState, e event) bool { return e.Kind != enterEvent || e.Fence > s.latest }},
+	{errLateWrite, func(s lockState, e event) bool { return e.Kind != writeEvent || e.Refused == (e.Fence < s.lastWrite) }},
+}
+
+func model(strictness int) porcupine.Model {
+	return porcupine.Model{
+		Init: func() any { return lockState{} },
+		Step: func(state, input, _ any) (bool, any) {
+			s, e := state.(lockState), input.(event)
+			for _, rule := range rules[:strictness] {
+				if !rule.allows(s, e) {
+					return false, s
+				}
+			}
+			switch e.Kind {
+			case enterEvent:
+				s.holder, s.latest = e.Fence, e.Fence
+			case exitEvent:
+				s.holder = 0
+			default:
+				s.lastWrite = max(s.lastWrite, e.Fence)
+			}
+			return true, s
+		},
+	}
+}
+
+func (h *history) check() error {
+	byLock := h.operations()
+	if len(byLock) == 0 {
+		return errors.New("nobody ever held a lock")
+	}
+	for _, lock := range slices.Sorted(maps.Keys(byLock)) {
+		if porcupine.CheckOperationsTimeout(model(len(rules)), byLock[lock], time.Minute) == porcupine.Ok {
+			continue
+		}
+		for i, rule := range rules {
+			if porcupine.CheckOperationsTimeout(model(i+1), byLock[lock], time.Minute) == porcupine.Illegal {
+				return fmt.Errorf("lock %s: %w", lock, rule.broken)
+			}
+		}
+		return fmt.Errorf("lock %s: the check ran out of time", lock)
+	}
+	return nil
+}
+
+// operations turns the events into intervals. A hold lasts at least from its
+// enter to its exit, unless its process was halted after asking for it: a holder
+// that is not running may be overtaken at any time from then on.
+func (h *history) operations() map[string][]porcupine.Operation {
+	type holdID struct {
+		worker int
+		lock   string
+		fence  int64
+	}
+	exits, halts := map[holdID]int64{}, map[int][]event{}
+	for _, e := range h.events {
+		if e.Kind == exitEvent {
+			exits[holdID{e.Worker, e.Lock, e.Fence}] = e.At
+		}
+		if e.Kind == haltEvent {
+			halts[e.Worker] = append(halts[e.Worker], e)
+		}
+	}
+	byLock, end := map[string][]porcupine.Operation{}, now()
+	add := func(e event, from, to int64) {
+		byLock[e.Lock] = append(byLock[e.Lock], porcupine.Operation{Input: e, Call: from, Return: to})
+	}
+	for _, e := range h.events {
+		if e.Kind == writeEvent {
+			add(e, e.At, e.At)
+		}
+		if e.Kind != enterEvent {
+			continue
+		}
+		exit, exited := exits[holdID{e.Worker, e.Lock, e.Fence}]
+		if !exited {
+			exit = end
+		}
+		enterFrom, exitFrom := e.At, exit
+		if i := slices.IndexFunc(halts[e.Worker], func(halt event) bool { return halt.At > e.From && halt.From < exit }); i >= 0 {
+			enterFrom, exitFrom = e.From, halts[e.Worker][i].From
+		}
+		add(e, enterFrom, e.At)
+		e.Kind = exitEvent
+		add(e, exitFrom, exit)
+	}
+	return byLock
+}

@@ -1,0 +1,217 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"go.uber.org/goleak"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/redistest"
+)
+
+const (
+	workerEnv           = "REMUTEX_TORTURE_WORKER"
+	goroutinesPerWorker = 5
+	fastLocks           = 6
+	// slowLock is held for long enough to be renewed, and to be hit by a fault.
+	slowLock = "slow"
+)
+
+// spec tells a worker process what to do.
+type spec struct {
+	Seed     uint64
+	Topology topology
+	Addrs    []string
+	Proxies  map[string]string // the way to each server
+	TTL      time.Duration
+	// Squat makes it take the slow lock once, and keep it until it is told of a loss.
+	Squat bool
+}
+
+// worker locks at random, and reports on stdout until its stdin is closed.
+type worker struct {
+	spec
+	locks  *remutex.Client
+	ending context.Context
+
+	mu  sync.Mutex
+	out *json.Encoder
+}
+
+func work(encoded string) error {
+	w := &worker{out: json.NewEncoder(os.Stdout)}
+	if err := json.Unmarshal([]byte(encoded), &w.spec); err != nil {
+		return err
+	}
+	rdb := w.connect()
+	var err error
+	w.locks, err = remutex.New(rdb, remutex.WithTTL(w.TTL), remutex.WithLogger(slog.New(slog.DiscardHandler)),
+		remutex.WithOnLost(func(name string, _ error) { w.report(event{Kind: lossEvent, Lock: name}) }))
+	if err != nil {
+		return err
+	}
+	ending, end := context.WithCancel(context.Background())
+	w.ending = ending
+	go func() { _, _ = io.Copy(io.Discard, os.Stdin); end() }()
+
+	// A process that has never met the server cannot know of its restart.
+	hello := w.locks.Mutex("hello:" + strconv.Itoa(os.Getpid()))
+	hello.Lock()
+	w.report(event{Kind: readyEvent})
+	hello.Unlock()
+	var goroutines errgroup.Group
+	if w.Squat {
+		goroutines.Go(w.squat)
+	}
+	for i := 0; i < goroutinesPerWorker && !w.Squat; i++ {
+		goroutines.Go(func() (err error) {
+			random := rand.New(rand.NewPCG(w.Seed, uint64(i)))
+			for err == nil && ending.Err() == nil {
+				err = w.visit(random, i == 0)
+				if random.IntN(4) == 0 {
+					time.Sleep(time.Duration(random.Int64N(int64(200 * time.Millisecond)))) // keeps the history small
+				}
+			}
+			return err
+		})
+	}
+	if err := errors.Join(goroutines.Wait(), w.locks.Close(), rdb.Close()); err != nil {
+		return err
+	}
+	<-ending.Done()
+	_ = redistest.Await("the goroutines to end", func() bool { err = goleak.Find(); return err == nil })
+	return err
+}
+
+func (w *worker) connect() redis.UniversalClient {
+	options := &redis.UniversalOptions{Addrs: w.Addrs, IsClusterMode: w.Topology == cluster}
+	if w.Topology == sentinel {
+		options.MasterName = redistest.MasterName
+	}
+	options.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
+		proxy, known := w.Proxies[addr]
+		if !known {
+			return nil, fmt.Errorf("%s is not a server of this round", addr)
+		}
+		return new(net.Dialer).DialContext(ctx, network, proxy)
+	}
+	return redis.NewUniversalClient(options)
+}
+
+func (w *worker) report(e event) {
+	e.At = now()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	_ = w.out.Encode(e) // fails only when nobody listens any more
+}
+
+func (w *worker) squat() error {
+	mu, asked := w.locks.Mutex(slowLock), now()
+	mu.Lock()
+	defer mu.Unlock()
+	return w.hold(mu, slowLock, asked, time.Hour, func(context.Context) error { return nil })
+}
+
+// visit takes one lock in one of the ways there are, and perhaps gives up.
+func (w *worker) visit(random *rand.Rand, slow bool) error {
+	name := strconv.Itoa(random.IntN(1 + random.IntN(fastLocks))) // the first are the busiest
+	length, style := time.Duration(random.Int64N(int64(20*time.Millisecond))), random.IntN(8)
+	if slow {
+		name, length = slowLock, time.Duration(random.Int64N(int64(3*w.TTL)))
+	} else if random.IntN(2) == 0 {
+		length = 0 // short enough to pass to the next goroutine
+	}
+	mu, asked := w.locks.Mutex(name), now()
+
+	var err error
+	switch random.IntN(4) {
+	case 0:
+		var got bool
+		if got, err = mu.TryLockContext(context.Background()); !got && err == nil {
+			err = remutex.ErrBusy
+		}
+	case 1:
+		ctx, cancel := context.WithTimeout(context.Background(), time.Duration(random.Int64N(int64(50*time.Millisecond))))
+		err = mu.LockContext(ctx)
+		cancel()
+	default:
+		mu.Lock()
+	}
+	if err != nil {
+		time.Sleep(10 * time.Millisecond)
+		return unexpected(err, remutex.ErrBusy, remutex.ErrUnavailable)
+	}
+	err = w.hold(mu, name, asked, length, func(held context.Context) error {
+		switch style {
+		case 0:
+			return mu.Do(held, func(context.Context) error { return nil })
+		case 1:
+			return lend(held, mu)
+		}
+		return nil
+	})
+	return errors.Join(unexpected(err, remutex.ErrLost), unexpected(mu.UnlockContext(context.Background()), remutex.ErrLost, remutex.ErrUnavailable))
+}
+
+// hold reports the caller's hold from now until it ends, by choice or by a loss.
+func (w *worker) hold(mu *remutex.Mutex, name string, asked int64, length time.Duration, inside func(context.Context) error) error {
+	held := mu.Context(context.Background())
+	fence, _ := mu.Fence(held)
+	w.report(event{Kind: enterEvent, Lock: name, Fence: fence, From: asked})
+	exit := sync.OnceFunc(func() { w.report(event{Kind: exitEvent, Lock: name, Fence: fence}) })
+	defer exit()
+	defer context.AfterFunc(held, exit)()
+
+	w.report(event{Kind: writeEvent, Lock: name, Fence: fence})
+	err := inside(held)
+	select {
+	case <-time.After(length):
+	case <-held.Done():
+	case <-w.ending.Done():
+	}
+	// Like a holder that was paused after its last look at the context.
+	w.report(event{Kind: writeEvent, Lock: name, Fence: fence})
+	return err
+}
+
+func lend(held context.Context, mu *remutex.Mutex) error {
+	var inside atomic.Int64
+	var borrowers errgroup.Group
+	shared := mu.Share(held)
+	for range 3 {
+		borrowers.Go(func() error {
+			return unexpected(mu.Do(shared, func(context.Context) error {
+				defer inside.Add(-1)
+				if inside.Add(1) > 1 {
+					return errors.New("two borrowers at once")
+				}
+				time.Sleep(200 * time.Microsecond)
+				return nil
+			}), remutex.ErrLost)
+		})
+	}
+	return borrowers.Wait()
+}
+
+func unexpected(err error, expected ...error) error {
+	for _, target := range expected {
+		if errors.Is(err, target) {
+			return nil
+		}
+	}
+	return err
+}
