@@ -149,7 +149,7 @@ func (b *bid) Receive(op *store.Op) {
 		if op.Opens > 0 {
 			b.askAt = min(b.askAt, l.now()+op.Opens)
 		}
-		if busy && b.queue && !l.client.store.Listen(op.Prefix) && l.cfg.backOff == nil && op.HeldFor >= 0 {
+		if busy && b.queue && !l.client.store.Listen(op) && l.cfg.backOff == nil && op.HeldFor >= 0 {
 			// The lock may be handed to us unheard. A young hold suggests short ones.
 			b.askAt = min(b.askAt, l.now()+max(minPoll, op.HeldFor))
 		}

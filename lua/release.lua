@@ -12,11 +12,6 @@
 --   5  released, but the lease had been revoked
 
 local function operation(key, token, linger, last)
-  -- A hash with only the four fields of a grant has no line and no revocation.
-  if linger == '0' and pcallRedis('HLEN', key) == 4 and call('HGET', key, 'owner') == token then
-    remove(key)
-    return 1
-  end
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:')
   if f[1] ~= token then
     openLedger() -- which tells the caller of a restart, before it takes this for a loss

@@ -1,7 +1,7 @@
 -- server.lua: what the caller believes about this server, and the check of it.
 --
--- Every script is this file, the helpers that its operation needs, the
--- operation, and batch.lua.
+-- A script is this file, the helpers that its operation needs, the operation,
+-- and batch.lua.
 --
 -- Arguments
 --   ARGV[1]  the eviction policy, or '' if the server never evicts

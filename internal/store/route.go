@@ -54,6 +54,7 @@ func (s *Store) routeNow(op *Op) {
 		// A wrapper hides the nodes, so each slot counts as one.
 		key.node = strconv.Itoa(int(slotOf(op.Key)))
 	}
+	op.primary = key.primary
 	s.enqueue(key, op)
 }
 

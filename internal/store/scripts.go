@@ -15,14 +15,14 @@ type Scripts [kinds]struct{ Source, SHA string }
 func LoadScripts(files fs.FS) *Scripts {
 	var scripts Scripts
 	for kind, names := range [kinds]string{
-		Acquire: "queue acquire",
-		Renew:   "restore renew",
-		Release: "queue restore release",
-		Revoke:  "queue revoke",
-		Inspect: "queue inspect",
+		Acquire: "server ledger queue acquire batch",
+		Renew:   "server ledger restore renew batch",
+		Release: "release_plain server ledger queue restore release batch",
+		Revoke:  "server ledger queue revoke batch",
+		Inspect: "server ledger queue inspect batch",
 	} {
 		var joined []byte
-		for name := range strings.FieldsSeq("server ledger " + names + " batch") {
+		for name := range strings.FieldsSeq(names) {
 			source, err := fs.ReadFile(files, "lua/"+name+".lua")
 			if err != nil {
 				panic(err)

@@ -58,6 +58,7 @@ type Op struct {
 	Result
 
 	detours int
+	primary *redis.Client // of its lane
 }
 
 // LeaseState is the holder's view of its lease.

@@ -33,12 +33,19 @@ type Waiter interface {
 }
 
 // wakeups delivers the messages of lua/queue.lua. There is one subscription for
-// each prefix in use, however many names are awaited.
+// each source in use, however many names are awaited.
 type wakeups struct {
 	mu          sync.Mutex
 	waiters     map[string]Waiter
-	wanted      map[string]time.Time // by prefix: the latest Listen, while subscribed
+	wanted      map[source]time.Time // the latest Listen, while subscribed
 	deniedUntil time.Time
+}
+
+// source is where messages come from. In a Cluster each reaches every node, but
+// over a bus that can take 40 ms, so the store listens where the lock is.
+type source struct {
+	prefix  string
+	primary *redis.Client // nil unless the store picks the node itself
 }
 
 // NewToken returns an owner token that no lease has had. The scripts derive
@@ -53,7 +60,7 @@ func (s *Store) Expect(token string, w Waiter) {
 	s.wakeups.mu.Lock()
 	defer s.wakeups.mu.Unlock()
 	if s.wakeups.waiters == nil {
-		s.wakeups.waiters, s.wakeups.wanted = map[string]Waiter{}, map[string]time.Time{}
+		s.wakeups.waiters, s.wakeups.wanted = map[string]Waiter{}, map[source]time.Time{}
 	}
 	s.wakeups.waiters[token] = w
 }
@@ -65,25 +72,26 @@ func (s *Store) Forget(token string) {
 	delete(s.wakeups.waiters, token)
 }
 
-// Listen keeps the subscription for prefix up for a few seconds more, and
+// Listen keeps the subscription for op's lock up for a few seconds more, and
 // reports false if the server denies it. It comes after an Expect.
-func (s *Store) Listen(prefix string) bool {
+func (s *Store) Listen(op *Op) bool {
+	from := source{op.Prefix, op.primary}
 	s.wakeups.mu.Lock()
 	defer s.wakeups.mu.Unlock()
 	now := time.Now()
 	if now.Before(s.wakeups.deniedUntil) {
 		return false
 	}
-	if _, running := s.wakeups.wanted[prefix]; !running {
-		s.spawn(func() { s.listen(prefix) })
+	if _, running := s.wakeups.wanted[from]; !running {
+		s.spawn(func() { s.listen(from) })
 	}
-	s.wakeups.wanted[prefix] = now
+	s.wakeups.wanted[from] = now
 	return true
 }
 
-func (s *Store) listen(prefix string) {
-	for s.keepListening(prefix) {
-		err := s.subscribe(prefix)
+func (s *Store) listen(from source) {
+	for s.keepListening(from) {
+		err := s.subscribe(from)
 		if err == nil {
 			return
 		}
@@ -102,23 +110,27 @@ func (s *Store) listen(prefix string) {
 	}
 }
 
-// keepListening reports whether anybody still waits under prefix. Once it has
+// keepListening reports whether anybody still waits for from. Once it has
 // said no, the next Listen starts a new listener.
-func (s *Store) keepListening(prefix string) bool {
+func (s *Store) keepListening(from source) bool {
 	s.wakeups.mu.Lock()
 	defer s.wakeups.mu.Unlock()
 	now := time.Now()
-	if s.ctx.Err() == nil && now.Sub(s.wakeups.wanted[prefix]) < listenFor && !now.Before(s.wakeups.deniedUntil) {
+	if s.ctx.Err() == nil && now.Sub(s.wakeups.wanted[from]) < listenFor && !now.Before(s.wakeups.deniedUntil) {
 		return true
 	}
-	delete(s.wakeups.wanted, prefix)
+	delete(s.wakeups.wanted, from)
 	return false
 }
 
 // subscribe delivers messages until the connection fails, or returns nil when
 // nobody waits any more.
-func (s *Store) subscribe(prefix string) error {
-	sub := s.rdb.Subscribe(s.ctx, prefix+"wake:"+s.id)
+func (s *Store) subscribe(from source) error {
+	rdb := s.rdb
+	if from.primary != nil {
+		rdb = from.primary
+	}
+	sub := rdb.Subscribe(s.ctx, from.prefix+"wake:"+s.id)
 	hangUp := func() { _ = sub.Close() } // fails only when closed already
 	defer hangUp()
 	defer context.AfterFunc(s.ctx, hangUp)()
@@ -138,7 +150,7 @@ func (s *Store) subscribe(prefix string) error {
 		if err != nil {
 			return err
 		}
-		if !s.keepListening(prefix) {
+		if !s.keepListening(from) {
 			return nil
 		}
 	}
