@@ -56,6 +56,11 @@ func TestClusterTakesAnyNameAndPrefix(t *testing.T) {
 		err := plain.LockContext(w.patiently())
 		w.that(err != nil && strings.Contains(err.Error(), "use a cluster client"), "got %v", err)
 
+		for _, err = range plain.client.List(ctx, "") {
+			break
+		}
+		w.that(err != nil && strings.Contains(err.Error(), "listing locks: the server is part"), "got %v", err)
+
 		closed := w.clusterClient(group)
 		mu := w.on(closed).Mutex("n")
 		w.free(mu)

@@ -55,6 +55,9 @@ func (l *lease) releasedLocked(op *store.Op) (fault error) {
 	if op.Err != nil && !isRefusal(op.Err) {
 		if l.retryLocked(op.Err); store.IsPermanent(op.Err) {
 			l.finishReleaseLocked()
+			if l.granted == 0 {
+				return nil // the acquire has reported the same
+			}
 		}
 		return op.Err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -198,6 +199,30 @@ func TestAnEvictedLockStaysClosed(t *testing.T) {
 	}
 }
 
+func TestAShortTTLDoesNotShortenTheWaitAfterAnEvictedLedger(t *testing.T) {
+	onServer(t, func(w *world) {
+		brief, rival := w.process(WithTTL(minTTL)), w.process()
+		w.process().Mutex("n").Lock()
+		w.ok(w.admin.ConfigSet(ctx, "maxmemory", "1").Err())
+		w.eventually("the evictions", func() bool { return w.admin.DBSize(ctx).Val() == 0 })
+		w.ok(w.admin.ConfigSet(ctx, "maxmemory", "0").Err())
+		w.ok(<-visit(w.patiently(), brief.Mutex("other", WithTTL(time.Second)), nil))
+		w.is(try(ctx, rival.Mutex("n")), ErrUnavailable)
+	}, "--maxmemory-policy", "allkeys-lru")
+}
+
+func TestALongTTLThatWasOnlyAskedForDoesNotProlongTheGrace(t *testing.T) {
+	onServer(t, func(w *world) {
+		mu := w.process(WithTTL(shortTTL)).Mutex("n")
+		w.free(mu)
+		w.ok(w.admin.Save(ctx).Err())
+		w.ok(w.server.Restart())
+		w.is(try(ctx, mu), ErrUnavailable)
+		w.is(try(ctx, w.coldProcess(&redis.Options{}, WithTTL(time.Hour)).Mutex("n")), ErrUnavailable)
+		w.ok(<-visit(w.patiently(), mu, nil))
+	})
+}
+
 func TestAHolderGetsItsEvictedLockBack(t *testing.T) {
 	onServer(t, func(w *world) {
 		p, rival := w.process(), w.process().Mutex("n")
@@ -288,6 +313,13 @@ func TestARestrictedUserCanLock(t *testing.T) {
 		before := a.link.roundTrips()
 		w.is(a.Mutex("string").LockContext(w.within(300*time.Millisecond)), context.DeadlineExceeded)
 		w.that(a.link.roundTrips()-before < 10, "%d requests", a.link.roundTrips()-before)
+
+		// A full user, who keeps no guards here, clears those of a restricted one.
+		operator := w.process()
+		w.free(a.Mutex("cron", WithMinHold(time.Hour)))
+		info, err := operator.Inspect(ctx, "cron")
+		w.ok(errors.Join(err, operator.Revoke(ctx, info)))
+		w.free(a.Mutex("cron"))
 
 		full := w.coldProcess(w.user("c", smallestACL+" &remutex:* +info +wait +publish +subscribe +ping"))
 		w.workOut(w.process(), full)

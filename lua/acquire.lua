@@ -16,7 +16,9 @@
 local firstText
 local function operation(key, token, expiry, detail)
   if not now then openLedger() end
-  if closedUntil > now then return {3, math.ceil((closedUntil - now) / 1000)} end
+  -- A holder that an eviction hid probably had the same TTL as this caller.
+  local opens = evictedAt and math.max(closedUntil, evictedAt + expiry * 1000) or closedUntil
+  if opens > now then return {3, math.ceil((opens - now) / 1000)} end
 
   local left = call('PTTL', key)
   if left == -2 then

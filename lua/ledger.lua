@@ -17,12 +17,13 @@ local run, grantRun -- this run of the server, and that of the latest grant; '-'
 local mark -- the greatest token given out before this call
 local first, top -- the least and the greatest token given out by this call
 local closedUntil, longest = 0, 0
+local evictedAt -- when the ledger was last found evicted
 
 -- The longest TTL lately in use is the greater of this period's and the last
 -- one's. A period lasts that long, so every live lease is renewed within it.
 local function noteTTL(ttl, current, previous, periodEnds)
   if now > periodEnds then
-    previous, current = current, ttl
+    previous, current = now < periodEnds + current * 1000 and current or 0, ttl
     local ends = now + math.max(previous, current) * 1000
     pcallRedis('HSET', ledger, 'ttl', int(current), 'ttl_before', int(previous), 'ttl_until', int(ends))
   elseif ttl > current then
@@ -47,28 +48,31 @@ local function openLedger()
     match(ARGV[2], '^(%S+) (%d) (%d) (%S+) (%d+) (%d+) (%d+) (%d+)')
   replicated, run = hasReplica == '1', runID
   checkServer(history, replicated, recheck == '1')
-  local f = ledger and call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until')
+  local f = ledger and call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until', 'evicted')
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
   if not f then return end
 
-  mark, grantRun, closedUntil = tonumber(f[1]) or 0, f[2], tonumber(f[3]) or 0
-  noteTTL(tonumber(ttl), tonumber(f[4]) or 0, tonumber(f[5]) or 0, tonumber(f[6]) or 0)
+  mark, grantRun, closedUntil, evictedAt = tonumber(f[1]) or 0, f[2], tonumber(f[3]) or 0, tonumber(f[7])
+  local current, previous = tonumber(f[4]) or 0, tonumber(f[5]) or 0
   if guarded then sweepGuards() end
 
   local opens = closeFor == '0' and 0 or now + closeFor * 1000
   if grantRun and grantRun ~= run and grantRun ~= '-' and run ~= '-' and mark < now - uptime * 1000 then
     -- Loaded from a snapshot, which lacks the locks granted after it.
-    opens = math.max(opens, now + (longest - uptime) * 1000)
-  elseif not f[4] and find(policy, '^allkeys') and not find(call('INFO', 'stats'), 'evicted_keys:0\r', 1, true) then
+    opens = math.max(opens, now + (math.max(current, previous) - uptime) * 1000)
+  elseif not (f[4] or evictedAt) and find(policy, '^allkeys')
+      and not find(call('INFO', 'stats'), 'evicted_keys:0\r', 1, true) then
     -- The ledger itself may have been evicted, and the guards with it.
-    opens = math.max(opens, now + math.max(longest, tonumber(heardOf)) * 1000)
+    opens, evictedAt = math.max(opens, now + heardOf * 1000), now
+    pcallRedis('HSET', ledger, 'evicted', int(now))
   end
   if opens > now and opens > closedUntil then
     closedUntil = opens
     pcallRedis('HSET', ledger, 'closed', int(opens))
-  elseif f[3] and closedUntil <= now then
-    call('HDEL', ledger, 'closed') -- or a clock set back would close it again
+  elseif closedUntil <= now then
+    if f[3] then call('HDEL', ledger, 'closed') end -- or a clock set back would close it again
+    noteTTL(tonumber(ttl), current, previous, tonumber(f[6]) or 0)
   end
 end
 
@@ -104,7 +108,8 @@ end
 
 local function remove(key)
   call('DEL', key)
-  if guarded then call('HDEL', ledger, 'guard:' .. key) end
+  -- A client that cannot read INFO keeps guards even where others do not.
+  if ledger then call('HDEL', ledger, 'guard:' .. key) end
 end
 
 -- guardOf returns the owner of an evicted lock and the ms left of its lease.

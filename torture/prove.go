@@ -38,7 +38,7 @@ var proofs = []proof{
 		standalone, 3 * time.Second, cutOff(func(blow) error { return nil }), errTwoHolders,
 	},
 	{
-		"grace after a restart", "lua/acquire.lua", "if closedUntil > now then", "if false then",
+		"grace after a restart", "internal/store/server.go", "case f.run == none || lastHeard == 0:", "case lastHeard >= 0:",
 		standalone, 5 * time.Second, cutOff(blow.restartEmpty), errTwoHolders,
 	},
 	{

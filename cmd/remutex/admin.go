@@ -36,7 +36,7 @@ func lsCommand(s *server) *cobra.Command {
 			}
 			for lock, err := range locks.List(cmd.Context(), strings.Join(args, "")) {
 				if err != nil {
-					return failed(errors.Join(err, flush()))
+					return failed(err)
 				}
 				if page = append(page, lock); len(page) == pageSize {
 					if err := flush(); err != nil {

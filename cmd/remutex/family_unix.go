@@ -3,9 +3,11 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"os"
 	"os/exec"
+	"os/signal"
 	"slices"
 	"syscall"
 	"time"
@@ -20,12 +22,15 @@ var forwarded = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM
 type family struct {
 	command   *os.Process
 	exited    chan int
+	killed    bool // the command ended by a signal; set before exited is sent to
+	suspended chan os.Signal
 	strangers []int // children that this process had before, from the shell that became it
 	members   []int
 }
 
 func startFamily(cmd *exec.Cmd) (*family, error) {
-	f := &family{exited: make(chan int, 1), strangers: tieToParent(cmd)}
+	f := &family{exited: make(chan int, 1), suspended: make(chan os.Signal, 1), strangers: tieToParent(cmd)}
+	signal.Notify(f.suspended, unix.SIGTSTP)
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
@@ -44,6 +49,7 @@ func (f *family) reap() {
 			return
 		case pid != f.command.Pid:
 		case status.Signaled():
+			f.killed = true
 			f.exited <- exitSignal + int(status.Signal())
 		default:
 			f.exited <- status.ExitStatus()
@@ -52,20 +58,42 @@ func (f *family) reap() {
 }
 
 func (f *family) forward(sig os.Signal) {
-	if (sig == unix.SIGINT || sig == unix.SIGQUIT) && inForeground() {
+	if (sig == unix.SIGINT || sig == unix.SIGQUIT) && inForeground(f.command.Pid) {
 		return // the terminal has sent it to the command as well
 	}
 	_ = f.command.Signal(sig) // it may just have ended
 }
 
-func inForeground() bool {
+// suspend answers Ctrl-Z. The renewals stop with this process, so the whole
+// family must, also those that the terminal does not reach. It returns once this
+// process is continued, and reports whether the lock is still held.
+func (f *family) suspend(held context.Context) bool {
+	continued := make(chan os.Signal, 1)
+	signal.Notify(continued, unix.SIGCONT)
+	defer signal.Stop(continued)
+	time.Sleep(100 * time.Millisecond) // for an editor to restore the terminal
+	f.signal(unix.SIGSTOP)
+	_ = unix.Kill(os.Getpid(), unix.SIGSTOP)
+	<-continued
+	select {
+	case <-held.Done():
+		return false
+	case <-time.After(20 * time.Millisecond): // an overdue watchdog has run by then
+		f.signal(unix.SIGCONT)
+		return true
+	}
+}
+
+// inForeground reports whether the terminal's keys reach both this process and pid.
+func inForeground(pid int) bool {
 	tty, err := os.Open("/dev/tty")
 	if err != nil {
 		return false
 	}
 	defer func() { _ = tty.Close() }()
 	foreground, err := unix.IoctlGetInt(int(tty.Fd()), unix.TIOCGPGRP)
-	return err == nil && foreground == syscall.Getpgrp()
+	group, _ := syscall.Getpgid(pid)
+	return err == nil && foreground == syscall.Getpgrp() && foreground == group
 }
 
 // end returns when all have ended, or a second after SIGKILL if some will not.
@@ -104,4 +132,12 @@ func (f *family) signal(sig syscall.Signal) bool {
 		_ = unix.Kill(pid, sig) // it may just have ended
 	}
 	return len(members) > 0
+}
+
+// lockFile takes flock(2) on file: shared without waiting, or exclusive.
+func lockFile(file *os.File, exclusive bool) error {
+	if exclusive {
+		return unix.Flock(int(file.Fd()), unix.LOCK_EX)
+	}
+	return unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB)
 }

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"os"
 	"os/exec"
 	"strconv"
@@ -12,15 +14,17 @@ var forwarded = []os.Signal{os.Interrupt, syscall.SIGTERM}
 
 // family is the command and its descendants.
 type family struct {
-	command *os.Process
-	exited  chan int
+	command   *os.Process
+	exited    chan int
+	killed    bool           // never
+	suspended chan os.Signal // nil
 }
 
 func startFamily(cmd *exec.Cmd) (*family, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	f := &family{cmd.Process, make(chan int, 1)}
+	f := &family{command: cmd.Process, exited: make(chan int, 1)}
 	go func() {
 		_ = cmd.Wait() // the state says how it ended
 		f.exited <- cmd.ProcessState.ExitCode()
@@ -36,3 +40,7 @@ func (f *family) end(time.Duration) {
 	_ = exec.Command("taskkill", "/F", "/T", "/PID", strconv.Itoa(f.command.Pid)).Run()
 	_ = f.command.Kill() // in case that failed
 }
+
+func (*family) suspend(context.Context) bool { return true }
+
+func lockFile(*os.File, bool) error { return errors.ErrUnsupported }

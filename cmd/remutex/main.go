@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"runtime/debug"
 
 	"github.com/redis/go-redis/v9/logging"
@@ -47,6 +48,9 @@ func failed(err error) error {
 	return exit{exitUnavailable, err}
 }
 
+// mistypedLogin finds a password in an argument that a usage error quotes.
+var mistypedLogin = regexp.MustCompile(`:[^:]*@`)
+
 func main() {
 	logging.Disable() // go-redis's faults reach us as errors
 	s := &server{stderr: &redactor{to: os.Stderr}}
@@ -56,7 +60,7 @@ func main() {
 	}
 	e, ok := errors.AsType[exit](err)
 	if !ok {
-		s.say("%v", err)
+		s.say("%s", mistypedLogin.ReplaceAllString(err.Error(), ":***@"))
 		s.say("try '%s --help'", cmd.CommandPath())
 		os.Exit(exitUsage)
 	}

@@ -74,7 +74,7 @@ func (s shell) command(line string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	s.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, "sh", "-c", line)
-	cmd.Env = append(os.Environ(), "REDIS_URL=redis://"+s.server.Addr, "PATH="+filepath.Dir(binary)+":"+os.Getenv("PATH"))
+	cmd.Env = append(os.Environ(), "REDIS_URL=redis://"+s.server.Addr, "TMPDIR="+s.server.Dir, "PATH="+filepath.Dir(binary)+":"+os.Getenv("PATH"))
 	cmd.Dir, cmd.WaitDelay = s.server.Dir, time.Second
 	return cmd
 }
@@ -226,6 +226,7 @@ func TestNoPasswordIsPrinted(t *testing.T) {
 		"remutex ls --redis 'redis://app:s3cret%zz" + at + "'":                          exitUsage,
 		"remutex redis://app:s3cret" + at:                                               exitUsage,
 		"remutex run -w redis://app:s3cret" + at + " n -- true":                         exitUsage,
+		"remutex ls -redis=app:s3cret" + at:                                             exitUsage,
 		"REDIS_URL=redis://app:s3cret" + at + " remutex --help":                         0,
 		"remutex show n --redis 'redis+sentinel://:s3cret" + at + "?password=s3cret&x'": exitUsage,
 	} {

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"math"
 	"os"
@@ -55,8 +54,9 @@ type job struct {
 	wait, ttl, minHold, grace time.Duration
 	busyStatus                uint8
 
-	locks   *remutex.Client
-	signals chan os.Signal
+	locks      *remutex.Client
+	signals    chan os.Signal
+	registered *os.File // the register of the run that this one is nested in
 }
 
 func runCommand(s *server) *cobra.Command {
@@ -116,10 +116,12 @@ func (j *job) run(ctx context.Context, argv []string) (err error) {
 			signal.Notify(j.signals, sig)
 		}
 	}
+	// A message to a closed stderr must not kill this process and leave the command unwatched.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	defer j.close()
 
-	if hold, held := j.inherit(ctx); held != nil {
-		return j.supervise(held, hold, path, argv)
+	if h, held := j.inherit(ctx); held != nil {
+		return j.supervise(held, h, nil, path, argv)
 	}
 	mu := j.locks.Mutex(j.name)
 	if err := j.interruptibly(ctx, mu); err != nil {
@@ -127,7 +129,9 @@ func (j *job) run(ctx context.Context, argv []string) (err error) {
 	}
 	held := mu.Context(ctx)
 	fence, _ := mu.Fence(held)
-	result := j.supervise(held, hold{fence, j.ttl}, path, argv)
+	heirs := newRegister()
+	defer heirs.remove()
+	result := j.supervise(held, hold{fence, j.ttl, heirs.path}, heirs, path, argv)
 	if err := mu.UnlockContext(ctx); errors.Is(err, remutex.ErrLost) {
 		return exit{status: exitLost} // the library has logged it
 	}
@@ -200,33 +204,6 @@ func (j *job) acquire(ctx context.Context, mu *remutex.Mutex) error {
 		return exit{status: int(j.busyStatus)}
 	default:
 		return failed(waitErr)
-	}
-}
-
-// supervise runs the command until it ends, or ends it when held does.
-func (j *job) supervise(held context.Context, h hold, path string, argv []string) error {
-	env := append(os.Environ(), "REMUTEX_NAME="+j.name, fmt.Sprint("REMUTEX_FENCE=", h.fence), j.bequeath(h))
-	if held.Err() != nil {
-		return failed(context.Cause(held))
-	}
-	family, err := startFamily(&exec.Cmd{Path: path, Args: argv, Env: env, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr})
-	if err != nil {
-		return cannotRun(err)
-	}
-	for {
-		select {
-		case sig := <-j.signals:
-			family.forward(sig)
-		case status := <-family.exited:
-			if held.Err() == nil {
-				return exit{status: status}
-			}
-		case <-held.Done():
-		}
-		if held.Err() != nil {
-			family.end(min(j.grace, h.ttl/noticeShare))
-			return exit{exitLost, fmt.Errorf("the lock %s was lost, so the command was stopped", printable(j.name))}
-		}
 	}
 }
 

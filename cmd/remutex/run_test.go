@@ -11,9 +11,11 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/creack/pty"
 
+	"github.com/remutex/remutex"
 	"github.com/remutex/remutex/internal/redistest"
 )
 
@@ -100,14 +102,67 @@ func TestANestedRunReenters(t *testing.T) {
 	s.locks.Mutex("a").Lock()
 	s.expect(exitBusy, fmt.Sprintf("%s='%s' remutex run -n a -- true", holdsEnv, inherited))
 
-	// One that outlives it is stopped.
-	r := s.start(`exec remutex run --ttl 3 c -- sh -c 'remutex run c -- sh -c "echo in; sleep 600" & read line'`)
+	// One in the background keeps the lock held.
+	r := s.start(`exec remutex run c -- sh -c 'mkfifo in; exec 3<&0
+		remutex run c -- sh -c "echo >in; cat; remutex show c" <&3 & cat in; echo left'`)
+	r.await("left")
+	s.expect(exitBusy, "remutex run -w 0.3 c -- true")
+	s.ok(r.input.Close())
+	r.await("held")
+	r.exits(0)
+}
+
+func TestANestedRunLivesThroughARestartButNotPastItsAncestorsDeath(t *testing.T) {
+	s := newShell(t)
+	r := s.start(`exec remutex run --ttl 8 n -- sh -c 'remutex run n -- sh -c "echo in; read line; remutex run -n n -- echo again; sleep 600"; :'`)
 	r.await("in")
+	s.ok(s.server.Restart())
 	_, err := io.WriteString(r.input, "\n")
 	s.ok(err)
-	r.exits(0)
+	r.await("again")
+	s.ok(r.Process.Kill())
 	r.await("the command was stopped")
+	s.expect(0, "remutex show n") // before the lease has run out
 	r.rest()
+}
+
+func TestATerminatedShellLeavesNoChildWorking(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux lets the wrapper adopt orphans")
+	}
+	r := newShell(t).start(`exec remutex run n -- sh -c 'sh -c "echo in; exec sleep 600"; :'`)
+	r.await("in")
+	r.ok(r.Process.Signal(syscall.SIGTERM))
+	r.exits(128 + 15)
+	r.rest()
+}
+
+func TestAClosedStderrDoesNotKillTheWrapper(t *testing.T) {
+	s := newShell(t)
+	r := s.start(`{ remutex run --ttl 2 n -- sh -c 'echo in; sleep 600; :'; echo "status $?" >&3; } 3>&2 2>&1 | { head -1; exec <&-; echo closed; }`)
+	r.await("closed")
+	s.expect(0, "remutex revoke n")
+	r.await("status 75")
+	r.rest()
+}
+
+func TestSuspendingStopsTheWholeFamily(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("it reads /proc")
+	}
+	s := newShell(t)
+	r := s.start(`exec remutex run --ttl 3 n -- setsid sh -c 'trap "echo worked on" TERM CONT; echo "pid $$"; while :; do sleep 0.02; done'`)
+	stat := "/proc/" + strings.Fields(r.await("pid"))[1] + "/stat"
+	s.ok(r.Process.Signal(syscall.SIGTSTP))
+	s.ok(s.locks.Mutex("n", remutex.WithMaxWait(time.Minute)).LockContext(t.Context()))
+	if state, _ := os.ReadFile(stat); !strings.Contains(string(state), ") T ") && !strings.Contains(string(state), ") D ") {
+		t.Errorf("the command runs beside a rival: %s", state)
+	}
+	s.ok(r.Process.Signal(syscall.SIGCONT))
+	r.exits(exitLost)
+	if output := r.rest(); strings.Contains(output, "worked on") {
+		t.Errorf("got %q", output)
+	}
 }
 
 func TestOnLossTheFamilyEndsBeforeARivalEnters(t *testing.T) {
@@ -117,10 +172,10 @@ func TestOnLossTheFamilyEndsBeforeARivalEnters(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		daemon = "true" // only Linux lets the wrapper adopt orphans
 	}
-	r := s.start(fmt.Sprintf(`exec remutex --redis holder:x@%s run --ttl 4 --grace 1h n -- sh -c '
+	r := s.start(fmt.Sprintf(`exec remutex --redis holder:x@%s run --ttl 8 --grace 1h n -- sh -c '
 		(trap "" TERM; %s sh -c "while :; do echo alive; sleep 0.01; done" &)
 		(trap "echo terminated" TERM; echo in; while :; do echo alive; sleep 0.01; done) & wait'`, s.server.Addr, daemon))
-	r.await("--grace is cut to 400ms")
+	r.await("--grace is cut to 800ms")
 	r.await("in")
 	s.ok(s.server.Admin.Do(t.Context(), "acl", "setuser", "holder", "-@all").Err())
 	ended := make(chan string, 1)

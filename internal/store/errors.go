@@ -22,6 +22,7 @@ var (
 	errGrace = errors.New("the server may have forgotten locks in a restart, failover or eviction, " +
 		"and grants none until their holders have been told")
 	errStale = errors.New("the server keeps changing")
+	errPlain = errors.New("the server is part of a Cluster: use a cluster client")
 	errReply = errors.New("unexpected reply from the lock script")
 )
 

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strconv"
 
 	"github.com/redis/go-redis/v9"
@@ -115,7 +116,7 @@ func (s *Store) detour(r *request, c *call, op *Op) (trip, bool) {
 		t.node, t.redirected, t.asking = moved+asked, true, isAsk
 	case isMoved:
 		if _, plain := s.rdb.(*redis.Client); plain {
-			op.Err = permanent{errors.Join(errors.New("the server is part of a Cluster: use a cluster client"), op.Err)}
+			op.Err = permanent{fmt.Errorf("%w: %w", errPlain, op.Err)}
 		}
 		return t, false
 	case migrating && !t.bare && op.Kind != Acquire && r.policy == "":

@@ -4,6 +4,8 @@ import (
 	"context"
 	"iter"
 	"strings"
+
+	"github.com/redis/go-redis/v9"
 )
 
 var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`, `]`, `\]`)
@@ -12,6 +14,10 @@ var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`
 // names match the glob pattern. go-redis's iterator visits every shard.
 func (s *Store) Scan(ctx context.Context, prefix, pattern string) iter.Seq2[string, error] {
 	return func(yield func(string, error) bool) {
+		if _, plain := s.rdb.(*redis.Client); plain && field(s.rdb.Info(ctx, "cluster").Val(), "cluster_enabled") == "1" {
+			yield("", permanent{errPlain}) // rather than one shard's keys
+			return
+		}
 		seen := map[string]struct{}{}
 		keys := s.rdb.ScanType(ctx, 0, globEscaper.Replace(prefix)+pattern, 1000, "hash").Iterator()
 		for key := range keys.Vals(ctx) {

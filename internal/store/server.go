@@ -102,10 +102,6 @@ func (s *servers) confirm(r *request, longest time.Duration) {
 	if longest >= s.longest || sent > s.longestEnds {
 		s.longest, s.longestEnds = longest, sent+longest
 	}
-	if sent < n.graceEnds {
-		// A holder that comes back may bring word of a longer TTL.
-		n.graceEnds = max(n.graceEnds, n.forgot+longest)
-	}
 }
 
 // learn replaces the facts that r assumed with what info says, and decides
