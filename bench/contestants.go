@@ -152,7 +152,7 @@ func connectRueidis(noLoop bool) func(target) (client, error) {
 	return func(t target) (client, error) {
 		locks, err := rueidislock.NewLocker(rueidislock.LockerOption{
 			ClientOption: rueidis.ClientOption{InitAddress: t.addrs, ForceSingleClient: !t.cluster},
-			KeyMajority:  1, KeyValidity: peerTTL, NoLoopTracking: noLoop, TryNextAfter: time.Second,
+			KeyMajority:  1, NoLoopTracking: noLoop, TryNextAfter: time.Second,
 		})
 		if err != nil {
 			return client{}, err

@@ -20,7 +20,7 @@ import (
 
 var (
 	rounds  = flag.Int("rounds", 5, "rounds in which everyone runs once")
-	length  = flag.Duration("length", 500*time.Millisecond, "length of one run")
+	length  = flag.Duration("length", 400*time.Millisecond, "length of one run")
 	only    = flag.String("only", "", "run the workloads that match this `regexp`, and draw no chart")
 	against = flag.String("against", "", "run the peers that match this `regexp`")
 	chart   = flag.String("chart", "../docs/benchmark.svg", "`file` for the chart; empty for none")
