@@ -111,10 +111,21 @@ func (r *round) recover() (err error) {
 	}
 	for _, p := range r.workers {
 		if p.cmd == nil {
-			err = errors.Join(err, r.start(p, false))
+			err = errors.Join(err, r.awaitGraceOver(), r.start(p, false))
 		}
 	}
 	return err
+}
+
+// awaitGraceOver keeps a new worker out of the one case that only fencing covers:
+// a process that starts right after a restart cannot know of it.
+func (r *round) awaitGraceOver() error {
+	return redistest.Await("the servers to be up for a TTL", func() bool {
+		return !slices.ContainsFunc(r.group.Servers, func(s *redistest.Server) bool {
+			uptime, _ := time.ParseDuration(s.Info("server", "uptime_in_seconds") + "s")
+			return uptime <= r.ttl
+		})
+	})
 }
 
 func (b blow) wait() error {

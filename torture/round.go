@@ -83,6 +83,13 @@ func (r *round) play(inject func() error) (err error) {
 	}
 	defer r.group.Close()
 	defer func() {
+		for _, s := range r.group.Servers {
+			if err != nil && s.Admin.Ping(ctx).Err() != nil {
+				err = fmt.Errorf("%w\nthe server at %s does not answer:\n%s", err, s.Addr, s.Log())
+			}
+		}
+	}()
+	defer func() {
 		for _, p := range r.workers {
 			p.kill()
 			p.network.close()

@@ -126,14 +126,19 @@ func (s *Server) Revive() error {
 	}
 	err := Await("the server at "+s.Addr, func() bool {
 		conn, err := net.Dial("tcp", s.Addr)
-		return err == nil && conn.Close() == nil && !redis.IsLoadingError(s.Admin.Ping(context.Background()).Err())
+		return err == nil && conn.Close() == nil && s.Admin.Ping(context.Background()).Err() == nil
 	})
 	if err != nil {
 		s.Kill()
-		log, _ := os.ReadFile(filepath.Join(s.Dir, "log"))
-		return fmt.Errorf("%w\n%s%s", err, &output, log)
+		return fmt.Errorf("%w\n%s%s", err, &output, s.Log())
 	}
 	return nil
+}
+
+// Log returns what the server has logged, in all its runs.
+func (s *Server) Log() string {
+	log, _ := os.ReadFile(filepath.Join(s.Dir, "log")) // there is none if it never started
+	return string(log)
 }
 
 // Kill ends the process at once, if it is running.
