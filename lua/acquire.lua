@@ -14,24 +14,37 @@
 --   {4}                    the key holds a value that is not a lock
 
 local firstText
+-- The lock that the operation just before created. No other may be copied: a
+-- later one in the same call can have put a waiter in its line.
+local created
+
 local function operation(key, token, expiry, detail)
-  if not now then openLedger() end
+  local model = created
+  created = nil
   -- A holder that an eviction hid probably had the same TTL as this caller.
   local opens = evictedAt and math.max(closedUntil, evictedAt + expiry * 1000) or closedUntil
   if opens > now then return {3, math.ceil((opens - now) / 1000)} end
 
+  local guardOwner, guardLeft = guardOf(key)
+  local barred = guardOwner and guardOwner ~= token
+  -- One command finds the key free and gives it the fields and the expiry.
+  if model and not barred and pcallRedis('COPY', model, key) == 1 then
+    call('HSET', key, 'owner', token)
+    guard(key, token, expiry)
+    created = key
+    return 1
+  end
+
   local left = call('PTTL', key)
   if left == -2 then
-    if guarded then
-      local owner, guardLeft = guardOf(key)
-      if owner and owner ~= token then return {2, guardLeft, -1} end
-    end
+    if barred then return {2, guardLeft, -1} end
     if not first then
       first = tokensAfter(string.sub(detail, -1) == '1' and mark or 0)
       firstText = int(first)
     end
     call('HSET', key, 'owner', token, 'count', '1', 'fence', firstText, 'since', topText)
     expire(key, token, expiry)
+    created = key
     return 1
   end
 

@@ -10,8 +10,6 @@
 --   waiter's channel. The long form is a grant: the lease of `lease` ms began
 --   `waited` microseconds or more after `sent`, with the tokens first to last.
 
--- A place lapses unless its waiter asks again.
-local PLACE_MS = 3000
 -- A waiter that died in line holds the lock this long. The line then expires
 -- with the hash, so any number of dead waiters costs one such delay.
 local TURN_MS = 4500

@@ -14,7 +14,6 @@
 local function operation(key, token, linger, last)
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:')
   if f[1] ~= token then
-    openLedger() -- which tells the caller of a restart, before it takes this for a loss
     if f[5] then leaveLine(key, token) end
     if not ((guarded or last ~= '') and restore(key, token, last == '' and '0' or last, last ~= '')) then return 0 end
     f = {}
@@ -24,14 +23,12 @@ local function operation(key, token, linger, last)
 
   local revoked, waiters = f[4], f[5]
   if linger ~= '0' and not revoked then
-    openLedger()
     expire(key, '', linger)
     call('HSET', key, 'count', '0')
     local head = ledger and liveAfter(key, '', 4)
     if waiters then spareLine(key, tonumber(linger)) end
     if head then notify(head, head) end
   elseif waiters then
-    openLedger()
     handOver(key, f[3])
   else
     remove(key)

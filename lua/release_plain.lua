@@ -1,17 +1,28 @@
 -- release_plain.lua: the common case of release.lua. It starts that script,
--- because defining the other files' functions costs more than this does.
+-- because checking the server and reading the ledger cost more than this does.
 --
--- A hash with only the four fields of a grant has no line and no revocation.
--- Without a guard or a minimum hold, releasing it is deleting it.
+-- Without a line, a revocation or a minimum hold, releasing a lock is deleting
+-- it and its guard.
 --
 -- Arguments
---   those of batch.lua and release.lua
+--   those of server.lua, batch.lua and release.lua
 -- Results
---   that of batch.lua if every lock is such a hash and the caller's own.
+--   that of batch.lua if every lock is the caller's own, and that plain.
 --   Otherwise it changes nothing, and the script goes on.
 
-if ARGV[1] == '' and ARGV[3] == '0' then
-  local try, keys, tokens, i = redis.pcall, KEYS, ARGV, #KEYS
-  while i > 1 and try('HLEN', keys[i]) == 4 and try('HGET', keys[i], 'owner') == tokens[i + 3] do i = i - 1 end
-  if i == 1 and type(try('DEL', unpack(keys, 2))) == 'number' then return {0, 0, 0} end
+if ARGV[3] == '0' then
+  local try, keys, tokens, plain = redis.pcall, KEYS, ARGV, 0
+  for i = 2, #keys do
+    local f = try('HMGET', keys[i], 'owner', 'next:', 'revoked')
+    if f[1] ~= tokens[i + 3] or f[2] or f[3] then break end
+    plain = plain + 1
+  end
+  if plain == #keys - 1 and type(try('DEL', unpack(keys, 2))) == 'number' then
+    if ARGV[1] ~= '' then
+      local guards = {}
+      for i = 2, #keys do guards[i - 1] = 'guard:' .. keys[i] end
+      try('HDEL', keys[1], unpack(guards))
+    end
+    return {0, 0, 0}
+  end
 end

@@ -11,7 +11,6 @@
 --   5  the lease was revoked
 
 local function operation(key, lease, expiry)
-  openLedger()
   local seq, count, fence, last, survived, token = match(lease, '^(%d+) (%d+) (%d+) (%d+) (%d) (.*)')
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'revoked', 'seq')
   local written = tonumber(f[4] or '0')

@@ -9,7 +9,6 @@
 --   true if the hash is the holder's again, still without an expiry
 
 local function restore(key, owner, last, survived)
-  openLedger()
   if not ledger then return false end
   local exists = call('EXISTS', key) == 1
   if survived and grantRun ~= run and grantRun ~= '-' then

@@ -8,7 +8,6 @@
 --   0  the lock is not that lease's
 
 local function operation(key, token)
-  openLedger()
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'fence', 'since')
   if f[1] ~= token or not (f[3] and f[4]) then return 0 end
   if f[2] == '0' then

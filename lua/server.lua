@@ -1,42 +1,43 @@
--- server.lua: what the caller believes about this server, and the check of it.
---
--- A script is this file, the helpers that its operation needs, the operation,
--- and batch.lua.
+-- server.lua: check what the caller believes about this server, before anything
+-- is written. The client reconnects without telling us, so only the script
+-- itself can be sure where it runs.
 --
 -- Arguments
 --   ARGV[1]  the eviction policy, or '' if the server never evicts
---   ARGV[2]  "history replicated recheck run uptime ttl longest closeFor"
---     history     the replication id; '-' if INFO has none to give
+--   ARGV[2]  "history replicated recheck run uptime ttl heardOf closeFor"
+--     history     the replication id, which a restart or a promotion changes;
+--                 '-' if INFO has none to give
 --     replicated  1 if a replica is online
 --     recheck     1 to compare the eviction policy too
---     run         the run id
+--     run         the run id, or '-'
 --     uptime      ms since the server started, at least
 --     ttl         the longest TTL among this call's operations, in ms
---     longest     the longest TTL that the caller has lately heard of, in ms
+--     heardOf     the longest TTL that the caller has lately heard of, in ms
 --     closeFor    ms for which nothing may be granted
 -- Results
---   checkServer raises STALE if the belief is wrong, and READONLY on a replica.
+--   If the belief is wrong, the script ends here with {info}: the text of INFO,
+--   or its error.
 
-local call, pcallRedis, find, format, match = redis.call, redis.pcall, string.find, string.format, string.match
 local policy = ARGV[1]
+local history, replicated, recheck, run, uptime, callTTL, heardOf, closeFor =
+  match(ARGV[2], '^(%S+) (%d) (%d) (%S+) (%d+) (%d+) (%d+) (%d+)')
+replicated = replicated == '1'
 
--- Lua's own conversion keeps 14 digits, and a time in microseconds has 16.
-local function int(n) return format('%d', n) end
-
--- The client reconnects without telling us, so only the script itself can be
--- sure which server it runs on. A restart or a promotion changes the
--- replication id.
-local function checkServer(history, replicated, recheck)
-  if history == '-' then return end
+if history ~= '-' then
   local info = pcallRedis('INFO', 'replication')
-  if type(info) ~= 'string' then error('STALE', 0) end
-  if find(info, 'role:slave', 1, true) then error('READONLY', 0) end
-  if not find(info, 'master_replid:' .. history, 1, true)
-      or (find(info, 'state=online', 1, true) ~= nil) ~= replicated then
-    error('STALE', 0)
-  end
-  if recheck then
+  local believed = type(info) == 'string'
+  if believed and find(info, 'role:slave', 1, true) then return {err = READONLY} end
+  believed = believed and find(info, 'master_replid:' .. history, 1, true)
+    and (find(info, 'state=online', 1, true) ~= nil) == replicated
+  if believed and recheck == '1' then
     local current = match(call('INFO', 'memory'), 'maxmemory_policy:([%w-]+)') or 'noeviction'
-    if current ~= (policy == '' and 'noeviction' or policy) then error('STALE', 0) end
+    believed = current == (policy == '' and 'noeviction' or policy)
+  end
+  if not believed then
+    info = pcallRedis('INFO')
+    return {type(info) == 'table' and info.err or info}
   end
 end
+
+local time = call('TIME')
+local now = time[1] * 1000000 + time[2] -- in microseconds, like every time stored

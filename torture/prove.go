@@ -42,7 +42,7 @@ var proofs = []proof{
 		standalone, 5 * time.Second, cutOff(blow.restartEmpty), errTwoHolders,
 	},
 	{
-		"guards against eviction", "lua/ledger.lua", "local guarded = ledger and", "local guarded = false and",
+		"guards against eviction", "lua/guard.lua", "local guarded = ledger and", "local guarded = false and",
 		standalone, 5 * time.Second, cutOff(blow.squeeze), errTwoHolders,
 	},
 	{

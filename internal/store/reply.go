@@ -13,7 +13,6 @@ const (
 	codeClosed
 	codeForeign
 	codeRevoked
-	codeStale
 )
 
 // reply is a list from the script. What is missing or mistyped reads as zero.
@@ -38,10 +37,14 @@ func (r reply) millis(i int) time.Duration { return time.Duration(r.int(i)) * ti
 // decode sets the result of each operation of c; lua/batch.lua gives the format.
 func (s *Store) decode(r *request, c *call) {
 	values, err := c.cmd.Result()
-	if err == nil && len(values) < 3 {
+	switch {
+	case err != nil:
+	case len(values) == 1: // from lua/server.lua
+		s.survey(r, reply(values).text(0))
+		err = errStale
+	case len(values) < 3:
 		err = errReply
-	}
-	if err == nil {
+	default:
 		s.worked.Store(true)
 		if longest := reply(values).millis(2); longest > 0 {
 			s.servers.confirm(r, longest)
@@ -60,12 +63,7 @@ func (s *Store) decode(r *request, c *call) {
 		case int64:
 			op.Err = r.interpret(op, value, nil)
 		case []any:
-			if result := reply(value); result.int(0) == codeStale {
-				s.survey(r, result.text(1))
-				op.Err, err = errStale, errStale
-			} else {
-				op.Err = r.interpret(op, result.int(0), result[min(1, len(result)):])
-			}
+			op.Err = r.interpret(op, reply(value).int(0), value[min(1, len(value)):])
 		case string:
 			op.Err = scriptError(value)
 		default:

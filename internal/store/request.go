@@ -25,6 +25,7 @@ type request struct {
 	calls    []*call
 	sent     Instant       // no later than the write to the connection
 	ttl      time.Duration // the longest among the operations
+	sharded  bool
 	releases bool
 	replicas int // how many must acknowledge a grant or a renewal
 	wait     *redis.IntCmd
@@ -39,10 +40,16 @@ type call struct {
 
 // shape is what the operations of one call have in common.
 type shape struct {
-	kind   Kind
-	slot   uint16   // 0 unless the server is a Cluster
-	ms     int64    // ARGV[3]
-	detail [3]int64 // ARGV[4], up to the first negative number
+	kind Kind
+	slot uint16 // 0 unless the server is a Cluster
+	ms   int64  // ARGV[3]
+
+	// ARGV[4] of an acquire that waits in line. Otherwise ttl is 0.
+	ttl        int64
+	sent       Instant
+	manyFences bool
+	// ARGV[4] of a release, if its lease is older than this run of the server.
+	lastFence int64
 }
 
 // once keeps go-redis from sending a command again after a lost reply. The
@@ -53,7 +60,7 @@ type once struct{ *redis.SliceCmd }
 func (once) NoRetry() bool { return true }
 
 func (s *Store) newRequest(t trip, ops []*Op) *request {
-	r := &request{trip: t, sent: s.Now(), replicas: t.acks}
+	r := &request{trip: t, sent: s.Now(), sharded: s.sharded.Load(), replicas: t.acks}
 	r.belief = s.servers.believe(t.node, t.acks, r.sent)
 	if t.acks == AutoAcks {
 		r.replicas = flag(r.replicated)
@@ -68,7 +75,7 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 	if grants && r.replicas > 0 {
 		r.wait = redis.NewIntCmd(s.ctx, "wait", r.replicas, ackTimeout.Milliseconds())
 	}
-	r.calls = s.group(r, ops)
+	r.calls = r.group(ops)
 	var loaded [kinds]bool
 	policy, header := any(r.policy), any(r.header())
 	for _, c := range r.calls {
@@ -82,7 +89,7 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 		for _, op := range c.ops {
 			args = append(args, op.Key)
 		}
-		args = append(args, policy, header, c.ms, c.detailText())
+		args = append(args, policy, header, c.ms, c.detail())
 		for _, op := range c.ops {
 			args = append(args, r.tokenOf(op))
 		}
@@ -105,20 +112,17 @@ func (s *Store) holdBack(r *request, op *Op) bool {
 
 // group splits ops into calls. Releases go first, so that a process that
 // unlocks and locks again does not queue behind itself.
-func (s *Store) group(r *request, ops []*Op) (calls []*call) {
-	sharded, open := s.sharded.Load(), map[shape]*call{}
+func (r *request) group(ops []*Op) (calls []*call) {
+	open := map[shape]*call{}
 	var c *call
 	for i, op := range ops {
 		sh := r.shapeOf(op)
-		if sharded {
-			sh.slot = slotOf(op.Key)
-		}
 		if c == nil || c.shape != sh {
 			c = open[sh]
 		}
 		if c == nil || r.alone || len(c.ops) == maxCallOps {
 			c = &call{shape: sh}
-			if !sharded && !r.alone {
+			if !r.sharded && !r.alone {
 				c.ops = make([]*Op, 0, min(len(ops)-i, maxCallOps))
 			}
 			open[sh], calls = c, append(calls, c)
@@ -133,8 +137,8 @@ func (s *Store) ledgerOf(r *request, c *call) string {
 	switch {
 	case r.bare:
 		return c.ops[0].Key
-	case s.sharded.Load():
-		return s.ledgers.forSlot(r.prefix, slotOf(c.ops[0].Key))
+	case r.sharded:
+		return s.ledgers.forSlot(r.prefix, c.slot)
 	}
 	return r.prefix + ledgerName + "0"
 }
@@ -153,29 +157,35 @@ func (r *request) header() string {
 
 // shapeOf works out op's arguments; its Lua file describes them.
 func (r *request) shapeOf(op *Op) shape {
-	sh := shape{kind: op.Kind, ms: millis(max(op.TTL, op.Keep)), detail: [3]int64{-1, -1, -1}}
+	sh := shape{kind: op.Kind, ms: millis(max(op.TTL, op.Keep))}
+	if r.sharded {
+		sh.slot = slotOf(op.Key)
+	}
 	switch {
 	case op.Kind == Acquire && op.Queue:
-		sh.detail = [3]int64{millis(op.TTL), int64(r.sent), int64(flag(op.ManyFences))}
-		if r.replicas > 0 || op.Keep > 0 {
-			// A message cannot prove that replicas have a grant, and a hand-over
-			// does not start a minimum hold.
-			sh.detail[1] = 0
+		sh.ttl, sh.manyFences = millis(op.TTL), op.ManyFences
+		// A message cannot prove that replicas have a grant, and a hand-over does
+		// not start a minimum hold. Without sent, it only wakes the waiter.
+		if r.replicas == 0 && op.Keep == 0 {
+			sh.sent = r.sent
 		}
 	case op.Kind == Release:
 		if sh.ms = millis(op.Keep); r.survived(op) {
-			sh.detail[0] = op.Lease.LastFence
+			sh.lastFence = op.Lease.LastFence
 		}
 	}
 	return sh
 }
 
-func (sh shape) detailText() string {
-	n := slices.Index(sh.detail[:], -1)
-	if n < 0 {
-		n = len(sh.detail)
+// detail is ARGV[4].
+func (sh shape) detail() string {
+	switch {
+	case sh.ttl != 0:
+		return string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent), int64(flag(sh.manyFences))))
+	case sh.lastFence != 0:
+		return strconv.FormatInt(sh.lastFence, 10)
 	}
-	return string(appendInts(make([]byte, 0, 32), sh.detail[:n]...))
+	return ""
 }
 
 func (r *request) tokenOf(op *Op) string {

@@ -14,7 +14,9 @@ const (
 	// settleTime covers a manual failover, in which the old primary loses its
 	// replica but takes writes until Sentinel has sent the clients away.
 	settleTime = 3 * time.Second
-	longAgo    = 10 * 365 * 24 * time.Hour
+	// longAgo is before any lease. A promoted replica counts as started then, so
+	// that its own recent start is not taken for a restart that lost the locks.
+	longAgo = 10 * 365 * 24 * time.Hour
 	// none stands in the script's arguments for a fact that INFO did not give.
 	none = "-"
 )
