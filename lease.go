@@ -18,8 +18,9 @@ import (
 
 const (
 	// turn is how long after its grant a lease may pass from goroutine to
-	// goroutine. Then it goes back through Redis, where other processes wait.
-	turn = time.Millisecond
+	// goroutine, if its fencing tokens last. Then it goes back through Redis,
+	// where other processes wait.
+	turn = 2 * time.Millisecond
 	// answerWait is how long an unlock or a nested lock waits for Redis.
 	answerWait = time.Second
 	// soon is when a lease is renewed that Redis knows only in part: one that

@@ -118,11 +118,15 @@ func (on topology) start() (target, func(), error) {
 		}
 		return target{addrs: group.Addrs()[:1], cluster: on == cluster}, group.Close, nil
 	}
-	server, err := redistest.Start()
+	var args []string
+	if on == evicting {
+		args = []string{"--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru"}
+	}
+	server, err := redistest.Start(args...)
 	if err != nil {
 		return target{}, nil, err
 	}
-	if on == standalone {
+	if on != delayed {
 		return target{addrs: []string{server.Addr}}, server.Close, nil
 	}
 	relay, stop, err := startRelay(server.Addr, time.Millisecond)

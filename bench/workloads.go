@@ -18,6 +18,7 @@ type topology int
 const (
 	standalone topology = iota
 	delayed             // standalone, behind a relay that adds 2 ms to the round trip
+	evicting            // standalone, with the eviction policy of most hosted servers
 	replicated
 	cluster
 )
@@ -51,9 +52,12 @@ var workloads = []workload{
 	{name: "TryLock, 200 goroutines", clients: 1, goroutines: 200, style: tryLock},
 	{name: "nested twice (peers lock once), 1 goroutine", clients: 1, goroutines: 1, style: nested},
 	{name: "nested twice (peers lock once), 200 goroutines", clients: 1, goroutines: 200, style: nested},
+	{name: "1 goroutine, +2 ms", on: delayed, clients: 1, goroutines: 1},
 	{name: "8 goroutines", clients: 1, goroutines: 8},
 	{name: "2,000 goroutines", clients: 1, goroutines: 2000},
 	{name: "1,000-byte names, 200 goroutines", clients: 1, goroutines: 200, nameBytes: 1000},
+	{name: "volatile-lru, 1 goroutine", on: evicting, clients: 1, goroutines: 1},
+	{name: "volatile-lru, 200 goroutines", on: evicting, clients: 1, goroutines: 200},
 	{name: "Cluster, 1 goroutine", on: cluster, clients: 1, goroutines: 1},
 	{name: "Cluster, 200 goroutines", on: cluster, clients: 1, goroutines: 200},
 	{name: "Cluster, 5 x 12, one name", on: cluster, clients: 5, goroutines: 12, oneName: true},

@@ -6,7 +6,8 @@
 -- which covers a clock set back. Tokens only order the holders of one lock,
 -- so the grants of one call can share them.
 
-local MAX_TOKENS = 4096
+-- Running out ends a process's turn, so very short holds keep others waiting less.
+local MAX_TOKENS = 512
 local topText
 
 -- tokensAfter returns the least token of a grant whose greatest is top. After 0

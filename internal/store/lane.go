@@ -12,7 +12,10 @@ const (
 	// headway is how long a lane's next request waits for the one before it to
 	// land. Operations that arrive meanwhile go out together. A near server thus
 	// gets full batches, and a far one several requests at a time.
-	headway = 150 * time.Microsecond
+	headway = 300 * time.Microsecond
+	// fullBatch operations for each request under way leave without waiting, so
+	// that Redis runs one batch while this process works on another.
+	fullBatch = 16
 	// maxFlights is how many requests one lane has under way, unless they hang.
 	maxFlights = 8
 	// stallAfter is the headway of a lane that has that many.
@@ -65,13 +68,13 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 	s.dispatchLocked(l)
 }
 
-// dispatchLocked sees to it that l's queue leaves: now, when a flight lands, or
-// when the latest flight has been out for long enough.
+// dispatchLocked sees to it that l's queue leaves: now, when it is full, when a
+// flight lands, or when the latest flight has been out for long enough.
 func (s *Store) dispatchLocked(l *lane) {
 	if l.boarding || len(l.queue) == 0 {
 		return
 	}
-	if l.flights > 0 {
+	if l.flights >= maxFlights || len(l.queue) < fullBatch*l.flights {
 		next := l.departed + headway
 		if l.flights >= maxFlights {
 			next = l.departed + stallAfter
