@@ -181,7 +181,7 @@ func (w *world) evict(key string) {
 func TestAnEvictedLockStaysClosed(t *testing.T) {
 	t.Parallel()
 	for policy, victim := range map[string]string{
-		"volatile-ttl": "remutex:n", "volatile-random": "remutex:n", "allkeys-random": "remutex:remutex-ledger:0",
+		"volatile-ttl": "remutex:n", "volatile-random": "remutex:n", "allkeys-random": testLedger,
 	} {
 		t.Run(policy, func(t *testing.T) {
 			onServer(t, func(w *world) {
@@ -236,7 +236,7 @@ func TestAHolderGetsItsEvictedLockBack(t *testing.T) {
 		w.evict("remutex:n")
 		w.ok(mu.UnlockContext(ctx))
 		w.free(rival)
-		w.that(!strings.Contains(fmt.Sprint(w.admin.HKeys(ctx, "remutex:remutex-ledger:0").Val()), "guard"), "a guard is left")
+		w.that(!strings.Contains(fmt.Sprint(w.admin.HKeys(ctx, testLedger).Val()), "guard"), "a guard is left")
 	}, "--maxmemory-policy", "volatile-ttl")
 }
 
@@ -245,9 +245,9 @@ func TestTheGuardsOfCrashedHoldersAreSwept(t *testing.T) {
 		mu := w.process().Mutex("n")
 		w.ok(w.admin.ConfigSet(ctx, "maxmemory-policy", "volatile-lru").Err()) // noticed while in use
 		for i := range 100 {
-			w.admin.HSet(ctx, "remutex:remutex-ledger:0", fmt.Sprint("guard:remutex:", i), "1 host:1:A:1")
+			w.admin.HSet(ctx, testLedger, fmt.Sprint("guard:remutex:", i), "1 host:1:A:1")
 		}
-		w.eventually("the sweep", func() bool { w.free(mu); return w.admin.HLen(ctx, "remutex:remutex-ledger:0").Val() < 10 })
+		w.eventually("the sweep", func() bool { w.free(mu); return w.admin.HLen(ctx, testLedger).Val() < 10 })
 	})
 }
 

@@ -238,6 +238,28 @@ func TestABusyProcessYieldsAfterATurn(t *testing.T) {
 	})
 }
 
+func TestATurnEndsWhenItsTokensRunOut(t *testing.T) {
+	inFakeTime(t, func(w *world) {
+		const goroutines = 600
+		p, other := w.process(), w.process().Mutex("n")
+		other.Lock()
+		var holds atomic.Int64
+		var waiters []<-chan error
+		for range goroutines {
+			waiters = append(waiters, visit(ctx, p.Mutex("n"), func(context.Context) { holds.Add(1) }))
+		}
+		time.Sleep(time.Second) // each microsecond could be a token
+		var before int64
+		waiters = append(waiters, visit(ctx, w.process().Mutex("n"), func(context.Context) { before = holds.Load() }))
+		time.Sleep(time.Second)
+		other.Unlock() // the holds take no time, so the clock ends no turn
+		for _, done := range waiters {
+			w.ok(<-done)
+		}
+		equal(w, before, 512)
+	})
+}
+
 func TestDeadWaitersCostOneDelay(t *testing.T) {
 	inFakeTime(t, func(w *world) {
 		mu, live := w.process().Mutex("n"), w.process()

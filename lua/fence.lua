@@ -24,5 +24,5 @@ local function tokensAfter(previous)
     top, grantRun = last, run
   end
   if previous == 0 or previous >= top then return top end
-  return previous < top - MAX_TOKENS and top - MAX_TOKENS or previous + 1
+  return math.max(previous, top - MAX_TOKENS) + 1
 end

@@ -27,8 +27,10 @@ const (
 	workerEnv           = "REMUTEX_TORTURE_WORKER"
 	goroutinesPerWorker = 5
 	fastLocks           = 6
+	burstLocks          = 12
 	// slowLock is held for long enough to be renewed, and to be hit by a fault.
 	slowLock = "slow"
+	fastHold = 20 * time.Millisecond
 )
 
 // spec tells a worker process what to do.
@@ -81,7 +83,15 @@ func work(encoded string) error {
 		goroutines.Go(func() (err error) {
 			random := rand.New(rand.NewPCG(w.Seed, uint64(i)))
 			for err == nil && ending.Err() == nil {
-				err = w.visit(random, i == 0)
+				switch {
+				case i == 0:
+					err = w.visit(random, slowLock, 3*w.TTL)
+				case i == 1 && random.IntN(4) == 0:
+					err = w.burst(random)
+				default:
+					// The first are the busiest.
+					err = w.visit(random, strconv.Itoa(random.IntN(1+random.IntN(fastLocks))), fastHold)
+				}
 				if random.IntN(4) == 0 {
 					time.Sleep(time.Duration(random.Int64N(int64(200 * time.Millisecond)))) // keeps the history small
 				}
@@ -126,13 +136,20 @@ func (w *worker) squat() error {
 	return w.hold(mu, slowLock, asked, time.Hour, func(context.Context) error { return nil })
 }
 
+// burst visits many locks of one Cluster slot at once, so that they share script calls.
+func (w *worker) burst(random *rand.Rand) error {
+	var visits errgroup.Group
+	for i := range burstLocks {
+		own := rand.New(rand.NewPCG(random.Uint64(), 0))
+		visits.Go(func() error { return w.visit(own, "{burst}"+strconv.Itoa(i), fastHold) })
+	}
+	return visits.Wait()
+}
+
 // visit takes one lock in one of the ways there are, and perhaps gives up.
-func (w *worker) visit(random *rand.Rand, slow bool) error {
-	name := strconv.Itoa(random.IntN(1 + random.IntN(fastLocks))) // the first are the busiest
-	length, style := time.Duration(random.Int64N(int64(20*time.Millisecond))), random.IntN(8)
-	if slow {
-		name, length = slowLock, time.Duration(random.Int64N(int64(3*w.TTL)))
-	} else if random.IntN(2) == 0 {
+func (w *worker) visit(random *rand.Rand, name string, longest time.Duration) error {
+	length, style := time.Duration(random.Int64N(int64(longest))), random.IntN(8)
+	if name != slowLock && random.IntN(2) == 0 {
 		length = 0 // short enough to pass to the next goroutine
 	}
 	mu, asked := w.locks.Mutex(name), now()
