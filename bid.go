@@ -81,13 +81,14 @@ func (b *bid) attempt(ctx context.Context, pauses *pauses) (t term, refusal, err
 	l := &b.lease
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for ; !l.client.isClosed(); l.sleepLocked(ctx, b.askIfDueLocked(pauses)) {
-		offer, refusal := b.offer, b.refusal
+	for !l.client.isClosed() {
+		offer := b.offer
+		refusal = b.refusal
 		b.offer, b.refusal = store.Grant{}, nil
 		switch {
 		case offer.Lease == 0:
 		case l.beginLocked(offer):
-			b.verdict.answer(ErrBusy)
+			b.verdict.answer(ErrBusy) // for the goroutines queued behind this one
 			return l.termLocked(), nil, nil
 		case offer.Lease < l.cfg.ttl:
 			b.askAt = l.now() // a hand-over too short to use; asking extends it
@@ -101,6 +102,7 @@ func (b *bid) attempt(ctx context.Context, pauses *pauses) (t term, refusal, err
 		if err := ctx.Err(); err != nil {
 			return term{}, nil, err
 		}
+		l.sleepLocked(ctx, b.askIfDueLocked(pauses))
 	}
 	return term{}, nil, ErrClosed
 }
@@ -110,7 +112,7 @@ func (b *bid) askIfDueLocked(pauses *pauses) instant {
 	l := &b.lease
 	now := l.now()
 	if !b.queue && b.askAt != 0 {
-		return now + askEvery
+		return now + askEvery // a single try has been sent
 	}
 	if !pauses.over(now) && b.askAt > now {
 		return pauses.orSooner(b.askAt)
@@ -135,10 +137,11 @@ func (b *bid) Receive(op *store.Op) {
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	// Only a request that never left, or a single try that was refused, wrote nothing.
 	traces := op.Err == nil || !store.NeverSent(op.Err) && (b.queue || !busy)
 	b.traces = b.traces || traces
 	switch {
-	case l.state >= releasing && traces:
+	case l.state.spent() && traces:
 		l.dropLocked() // it may have run after the release, and won the lock for nobody
 	case l.state != wanted:
 	case op.Err == nil:
@@ -149,11 +152,20 @@ func (b *bid) Receive(op *store.Op) {
 		if op.Opens > 0 {
 			b.askAt = min(b.askAt, l.now()+op.Opens)
 		}
-		if busy && b.queue && !l.client.store.Listen(op) && l.cfg.backOff == nil && op.HeldFor >= 0 {
-			// The lock may be handed to us unheard. A young hold suggests short ones.
-			b.askAt = min(b.askAt, l.now()+max(minPoll, op.HeldFor))
+		if busy && b.queue {
+			b.listenLocked(op)
 		}
 		l.notifyLocked()
+	}
+}
+
+// listenLocked subscribes to the hand-over. If the server denies that, the lock
+// may be handed to us unheard, so the bid polls: the younger the hold, the
+// sooner. A policy of the user's own keeps its pace.
+func (b *bid) listenLocked(op *store.Op) {
+	l := &b.lease
+	if listening := l.client.store.Listen(op); !listening && l.cfg.backOff == nil && op.HeldFor >= 0 {
+		b.askAt = min(b.askAt, l.now()+max(minPoll, op.HeldFor))
 	}
 }
 

@@ -1,10 +1,8 @@
 package remutex
 
 import (
-	"crypto/rand"
 	"embed"
 	"fmt"
-	"os"
 	"reflect"
 	"sync"
 	"sync/atomic"
@@ -53,10 +51,8 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	host, _ := os.Hostname() // only a label, so it may be empty
-	id := fmt.Sprintf("%s:%d:%s", host, os.Getpid(), rand.Text()[:16])
 	warn := func(msg string, reason error) { cfg.log().Warn(msg, "reason", reason) }
-	c := &Client{cfg: cfg, store: store.New(rdb, scripts, id, warn), closed: make(chan struct{})}
+	c := &Client{cfg: cfg, store: store.New(rdb, scripts, warn), closed: make(chan struct{})}
 	c.watchdog.now, c.sleepers.New = c.store.Now, newSleeper
 	return c, nil
 }
@@ -113,13 +109,4 @@ func (c *Client) isClosed() bool {
 	default:
 		return false
 	}
-}
-
-// interrupt tells the lease's waiter or holder of Close.
-func (l *lease) interrupt() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	_ = l.checkLocked() // a loss that is due comes first, and keeps its cause
-	l.endContextsLocked(nil, lockError(l.name, ErrClosed))
-	l.notifyLocked()
 }

@@ -84,6 +84,28 @@ func TestARetryThatRunsAfterTheReleaseLeavesNoLock(t *testing.T) {
 	})
 }
 
+func TestAnAcquireThatRunsAfterItsReleasesFailedIsReleasedAgain(t *testing.T) {
+	inFakeTime(t, func(w *world) {
+		mu, p := w.process().Mutex("n"), w.process()
+		mu.Lock()
+		waiting, cancel := context.WithCancel(ctx)
+		waiter := visit(waiting, p.Mutex("n"), nil)
+		time.Sleep(time.Second)
+		retry := p.link.tap(store.Acquire, request)
+		<-retry.caught
+		for range abandonedTries + 1 {
+			p.link.tap(store.Release, request).cut()
+		}
+		cancel()
+		w.is(<-waiter, context.Canceled)
+		time.Sleep(time.Second)
+		mu.Unlock()
+		retry.pass()
+		time.Sleep(time.Second)
+		equal(w, w.exists("n"), false)
+	})
+}
+
 func TestOneLocksErrorFailsNoOther(t *testing.T) {
 	everywhere(t, func(w *world) {
 		p := w.process()

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
@@ -108,14 +106,6 @@ func (c *Client) Revoke(ctx context.Context, lock LockInfo) error {
 	return nil
 }
 
-func (l *lease) revoke() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.state == held {
-		l.loseLocked(store.ErrRevoked.Error())
-	}
-}
-
 // ask runs one operation on the lock called name.
 func (c *Client) ask(ctx context.Context, kind store.Kind, name, token string) (*store.Op, error) {
 	m := c.Mutex(name)
@@ -171,10 +161,6 @@ func (c *Client) lockInfo(op *store.Op) LockInfo {
 		Name: op.Key[len(c.cfg.prefix):], Owner: h.Token, Since: h.Since, Count: h.Count,
 		Fence: h.Fence, LeaseLeft: h.Left, Waiters: h.Waiters, Revoked: h.Revoked,
 	}
-	// A token is host:pid:client:number, and only the host may hold a colon.
-	if parts := strings.Split(h.Token, ":"); len(parts) >= 4 {
-		info.Host = strings.Join(parts[:len(parts)-3], ":")
-		info.PID, _ = strconv.Atoi(parts[len(parts)-3])
-	}
+	info.Host, info.PID = store.Origin(h.Token)
 	return info
 }

@@ -2,10 +2,8 @@ package remutex
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
@@ -13,24 +11,21 @@ import (
 
 // This file keeps the rule that everything rests on: a goroutine holds a lock
 // only until the send time of its latest request that Redis confirmed, plus the
-// lease, less a margin. trustedUntil states it, beginLocked and renewedLocked
-// alone write the deadline, and checkLocked enforces it.
+// lease, less a margin. trustedUntil states it, beginLocked and
+// receiveRenewalLocked alone write the deadline, checkLocked enforces it, and
+// scheduleLocked sees to it that checkLocked runs on time.
 
-const (
-	// turn is how long after its grant a lease may pass from goroutine to
-	// goroutine, if its fencing tokens last. Then it goes back through Redis,
-	// where other processes wait.
-	turn = 2 * time.Millisecond
-	// answerWait is how long an unlock or a nested lock waits for Redis.
-	answerWait = time.Second
-	// soon is when a lease is renewed that Redis knows only in part: one that
-	// was handed over with a short expiry, or has passed to another goroutine.
-	soon = 10 * time.Millisecond
-)
+// soon is when a lease is renewed that Redis knows only in part: one that was
+// handed over with a short expiry, or has passed to another goroutine.
+const soon = 10 * time.Millisecond
 
 // instant is a time on the monotonic clock of [store.Store.Now]. Zero is none.
 type instant = store.Instant
 
+// leaseState moves down this list, and may skip steps: an unlock takes held to
+// releasing, and a wait that is given up takes wanted there, or to released if
+// Redis has nothing of it. The one step back is from released to releasing,
+// for a request that may have run after the release.
 type leaseState uint8
 
 const (
@@ -40,6 +35,9 @@ const (
 	releasing                   // its token is spent; the watchdog repeats the release
 	released
 )
+
+// spent reports whether the token must never hold the lock again.
+func (s leaseState) spent() bool { return s == releasing || s == released }
 
 // lease is one owner token's life in Redis. It never returns to wanted or held.
 type lease struct {
@@ -54,15 +52,15 @@ type lease struct {
 	mu       sync.Mutex
 	cfg      *config // the current holder's; all of them agree on sameLease
 	state    leaseState
-	view     store.LeaseState
-	written  int     // the greatest view.Seq that Redis has confirmed
-	granted  instant // none if it never was
-	deadline instant
-	due      instant // when the watchdog sends the next request
-	failures int     // in a row
-	fault    error   // the latest of them
-	releases int     // how many were sent
-	loss     error
+	view     store.LeaseState // what Redis should hold; Seq rises with each change
+	written  int              // the greatest view.Seq that Redis has confirmed
+	granted  instant          // none if it never was
+	deadline instant          // the greatest trustedUntil so far
+	due      instant          // when the watchdog sends the next request
+	failures int              // in a row
+	fault    error            // the latest of them; once released, why the release was given up
+	releases int              // how many were sent
+	loss     error            // set once, perhaps only by the release
 	contexts []*holdContext
 	sleepers *sleeper
 }
@@ -75,7 +73,11 @@ func trustedUntil(g store.Grant, ttl time.Duration) instant {
 	return g.Start + g.Lease - ttl/10 - g.Lease/20 - 10*time.Millisecond
 }
 
-// beginLocked makes the lease held, unless g leaves too little time to renew it.
+// renewalDue leaves half of g for retries before the deadline.
+func renewalDue(g store.Grant) instant { return g.Start + g.Lease/3 }
+
+// beginLocked makes the lease held, unless less than a fifth of g is left in
+// which to renew it.
 func (l *lease) beginLocked(g store.Grant) bool {
 	now, deadline := l.now(), trustedUntil(g, l.cfg.ttl)
 	if deadline-now < g.Lease/5 {
@@ -86,14 +88,15 @@ func (l *lease) beginLocked(g store.Grant) bool {
 	if g.Lease < l.cfg.ttl {
 		l.scheduleLocked(now + soon)
 	} else {
-		l.scheduleLocked(g.Start + g.Lease/3)
+		l.scheduleLocked(renewalDue(g))
 	}
 	return true
 }
 
-func (l *lease) renewedLocked(op *store.Op) (fault error) {
+// receiveRenewalLocked takes the answer to a renewal, and returns any fault to log.
+func (l *lease) receiveRenewalLocked(op *store.Op) (fault error) {
 	switch {
-	case l.state >= releasing && !isRefusal(op.Err) && !store.NeverSent(op.Err):
+	case l.state.spent() && !isRefusal(op.Err) && !store.NeverSent(op.Err):
 		l.dropLocked() // it may have run after the release, and restored the lock for nobody
 	case !l.isHeldLocked():
 		// An answer after the deadline revives nothing.
@@ -106,8 +109,9 @@ func (l *lease) renewedLocked(op *store.Op) (fault error) {
 		l.deadline = max(l.deadline, trustedUntil(op.Grant, l.cfg.ttl))
 		l.failures, l.fault, l.view.Heard = 0, nil, max(l.view.Heard, op.Grant.Start)
 		l.notifyLocked()
+		// A newer Seq has a request scheduled already, which must not be put off.
 		if l.written = max(l.written, op.Lease.Seq); l.written == l.view.Seq {
-			l.scheduleLocked(op.Grant.Start + op.Grant.Lease/3)
+			l.scheduleLocked(renewalDue(op.Grant))
 		}
 	}
 	return nil
@@ -135,6 +139,58 @@ func (l *lease) check() error {
 
 func (l *lease) isHeldLocked() bool { return l.checkLocked() == nil && l.state == held }
 
+// wake is the watchdog's call. It finds a deadline passed, or sends what is due.
+func (l *lease) wake() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.notifyLocked()
+	_ = l.checkLocked() // a loss leaves nothing due
+	switch {
+	case l.due == 0 || l.due > l.now():
+		l.scheduleLocked(l.due)
+	case l.state == releasing:
+		l.repeatReleaseLocked()
+	case l.client.isClosed():
+		l.scheduleLocked(l.deadline)
+	default:
+		l.sendLocked(store.Renew)
+	}
+}
+
+// scheduleLocked sets when the next request is due, or with 0 that none is. The
+// alarm of a held lease is never later than its deadline.
+func (l *lease) scheduleLocked(due instant) {
+	if l.due = due; l.state == held {
+		due = min(due, l.deadline)
+	}
+	for s := l.sleepers; s != nil; s = s.next {
+		if due == 0 || s.until < due {
+			due = s.until
+		}
+	}
+	if due != l.alarm.at {
+		l.client.watchdog.set(l, due)
+	}
+}
+
+// revoke tells a holder in this process at once, rather than at its next renewal.
+func (l *lease) revoke() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.state == held {
+		l.loseLocked(store.ErrRevoked.Error())
+	}
+}
+
+// interrupt tells the lease's waiter or holder of Close.
+func (l *lease) interrupt() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.checkLocked() // a loss that is due comes first, and keeps its cause
+	l.endContextsLocked(nil, lockError(l.name, ErrClosed))
+	l.notifyLocked()
+}
+
 func (l *lease) loseLocked(reason string) {
 	cfg, loss := l.cfg, lockError(l.name, fmt.Errorf("%w: %s", ErrLost, reason))
 	l.loss = loss
@@ -158,117 +214,6 @@ func (l *lease) logLoss(cfg *config, loss error) {
 		cfg.log().Error("remutex: lock lost", "lock", l.name, "error", loss)
 		cfg.observe(context.Background(), Event{Kind: EventLoss, Name: l.name, Err: loss})
 	})
-}
-
-// passable reports whether the next goroutine may have this lease as it is.
-func (l *lease) passable() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.passableLocked()
-}
-
-func (l *lease) passableLocked() bool {
-	// A turn is over long before any deadline that beginLocked accepts.
-	return l.state == held && l.view.Fence < l.view.LastFence && l.cfg.minHold == 0 &&
-		l.now()-l.granted < turn && !l.client.isClosed()
-}
-
-// adopt starts the next goroutine's term on this lease, with the next token.
-func (l *lease) adopt(cfg *config) (term, bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if !l.passableLocked() || !l.cfg.sameLease(cfg) {
-		return term{}, false
-	}
-	if l.written == l.view.Seq {
-		l.scheduleLocked(l.granted + soon)
-	}
-	l.cfg = cfg
-	l.view.Count = 1
-	l.view.Fence++
-	l.view.Seq++
-	return l.termLocked(), true
-}
-
-func (l *lease) termLocked() term { return term{lease: l, cfg: l.cfg, fence: l.view.Fence} }
-
-// writeCount tells Redis the hold count, and waits a while for its answer.
-func (l *lease) writeCount(ctx context.Context, count *atomic.Int64) error {
-	l.mu.Lock()
-	// Reading the count under mu gives the latest one the greatest Seq. It is 0
-	// between two holders, when a release or the next holder's 1 follows.
-	if n := int(max(1, count.Load())); l.isHeldLocked() && n != l.view.Count {
-		l.view.Count = n
-		l.view.Seq++
-		l.sendLocked(store.Renew)
-	}
-	seq := l.view.Seq
-	return l.awaitAndUnlock(ctx, func() bool { return l.state != held || l.written >= seq })
-}
-
-// awaitAndUnlock waits for done, for answerWait at most, and unlocks mu. It
-// returns the loss if there was one, and ErrUnavailable if Redis did not answer.
-func (l *lease) awaitAndUnlock(ctx context.Context, done func() bool) error {
-	for limit := l.now() + answerWait; !done() && ctx.Err() == nil && l.now() < limit; {
-		l.sleepLocked(ctx, limit)
-	}
-	cfg, loss, fault := l.cfg, l.checkLocked(), l.fault
-	answered := done() && (l.state != released || fault == nil)
-	l.mu.Unlock()
-	switch {
-	case loss != nil:
-		l.logLoss(cfg, loss) // the caller may be about to panic
-		return loss
-	case answered || ctx.Err() != nil:
-		return nil
-	case fault == nil:
-		fault = fmt.Errorf("no answer within %v", answerWait)
-		l.client.faults.note(cfg, "writing the hold count", l.name, fault)
-	}
-	return lockError(l.name, fmt.Errorf("%w: %w", ErrUnavailable, fault))
-}
-
-// sendLocked sends a renewal or a release, and schedules another in case it hangs.
-func (l *lease) sendLocked(kind store.Kind) {
-	now, op := l.now(), l.opLocked(kind, l)
-	if op.Lease = l.view; l.granted != 0 {
-		op.Keep = max(0, l.granted+l.cfg.minHold-now)
-	}
-	l.client.store.Submit(op)
-	l.scheduleLocked(now + l.hedgeLocked())
-}
-
-func (l *lease) opLocked(kind store.Kind, done store.Receiver) store.Op {
-	return store.Op{Kind: kind, Prefix: l.cfg.prefix, Key: l.key, Token: l.token, Acks: l.cfg.acks, TTL: l.cfg.ttl, Done: done}
-}
-
-func (l *lease) hedgeLocked() time.Duration { return min(l.cfg.ttl/8, 750*time.Millisecond) }
-
-func (l *lease) retryLocked(fault error) {
-	l.failures, l.fault = l.failures+1, fault
-	l.scheduleLocked(l.now() + min(5*time.Millisecond<<min(l.failures, 8), l.hedgeLocked()/2))
-}
-
-// Receive takes the answer to a renewal or a release.
-func (l *lease) Receive(op *store.Op) {
-	action, receive := "releasing", (*lease).releasedLocked
-	if op.Kind == store.Renew {
-		action, receive = "renewing", (*lease).renewedLocked
-	}
-	l.mu.Lock()
-	cfg, fault := l.cfg, receive(l, op)
-	l.mu.Unlock()
-	if fault == nil {
-		return
-	}
-	l.client.faults.note(cfg, action, l.name, fault)
-	if op.Kind == store.Renew {
-		cfg.observe(context.Background(), Event{Kind: EventRenewalError, Name: l.name, Err: lockError(l.name, publicError(fault))})
-	}
-}
-
-func isRefusal(err error) bool {
-	return errors.Is(err, store.ErrNotOwner) || errors.Is(err, store.ErrRevoked)
 }
 
 func (l *lease) now() instant { return l.client.store.Now() }

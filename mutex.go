@@ -98,21 +98,28 @@ func (m *Mutex) Do(ctx context.Context, fn func(context.Context) error) (err err
 		cause := context.Cause(held)
 		h, unlockErr := m.unlock(context.Background())
 		held.cancel(errReleased) // an outer hold may last much longer
-		switch {
-		case h != nil && !errors.Is(unlockErr, ErrLost):
-			if errors.Is(err, context.Canceled) && errors.Is(cause, ErrClosed) {
-				err = errors.Join(cause, err)
-			}
-		case err == nil:
-			err = unlockErr
-		case errors.Is(err, context.Canceled):
-			// The loss did the cancelling, and must not pass for the caller's own.
-			err = fmt.Errorf("%w (the work ended with: %s)", unlockErr, err.Error())
-		case !errors.Is(err, ErrLost):
-			err = errors.Join(unlockErr, err)
+		// A release that is merely late is no error: the work did run under the lock.
+		if h == nil || errors.Is(unlockErr, ErrLost) {
+			err = spoiled(err, unlockErr)
+		} else if errors.Is(err, context.Canceled) && errors.Is(cause, ErrClosed) {
+			err = errors.Join(cause, err)
 		}
 	}()
 	return fn(held)
+}
+
+// spoiled is the error of work whose lock was lost, or that unlocked it itself.
+func spoiled(workErr, unlockErr error) error {
+	switch {
+	case workErr == nil:
+		return unlockErr
+	case errors.Is(workErr, context.Canceled):
+		// The loss did the cancelling, and must not pass for the caller's own.
+		return fmt.Errorf("%w (the work ended with: %s)", unlockErr, workErr.Error())
+	case errors.Is(workErr, ErrLost):
+		return workErr
+	}
+	return errors.Join(unlockErr, workErr)
 }
 
 func (m *Mutex) name() string { return m.key[len(m.cfg.prefix):] }
@@ -258,23 +265,25 @@ func (m *Mutex) unlock(ctx context.Context) (*hold, error) {
 		return nil, err
 	}
 	owners := &m.client.owners
-	h, over := owners.leave(m.key, m.caller())
+	h, ended := owners.leave(m.key, m.caller())
 	if h == nil {
 		return nil, lockError(m.name(), errNotHolder)
 	}
 	t := h.term
-	for at := h; over != nil && at != over.lender; at = at.lender {
+	for at := h; ended != nil && at != ended.lender; at = at.lender {
 		t.lease.endContexts(at)
 	}
-	if over == nil || over.lender != nil {
+	if ended == nil || ended.lender != nil {
+		// An outer lock or a lender still holds it.
 		return h, t.lease.writeCount(ctx, &h.lock.count)
 	}
 
+	// The lock is done with: the lease goes to the next goroutine, or back to Redis.
 	defer t.cfg.observe(context.Background(), Event{Kind: EventHold, Name: m.name(), Start: t.since})
-	if t.lease.passable() && owners.pass(over, t.lease) {
+	if t.lease.passable() && owners.pass(ended, t.lease) {
 		return h, nil
 	}
 	t.lease.drop()
-	owners.vacate(over)
+	owners.vacate(ended)
 	return h, t.lease.awaitRelease(ctx)
 }

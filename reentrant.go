@@ -151,9 +151,9 @@ func (o *owners) isOver(h *hold) bool {
 }
 
 // leave undoes one lock by goroutine, and returns its hold, or nil if it has
-// none. If that ends holds, over is the outermost: h or one of its lenders. When
-// over has no lender the lock is done with, and the caller must pass or vacate.
-func (o *owners) leave(key string, goroutine int64) (h, over *hold) {
+// none. If that ends holds, ended is the outermost: h or one of its lenders. When
+// ended has no lender the lock is done with, and the caller must pass or vacate.
+func (o *owners) leave(key string, goroutine int64) (h, ended *hold) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if h = o.locks[key].heldBy(goroutine); h == nil {
@@ -168,11 +168,11 @@ func (o *owners) leave(key string, goroutine int64) (h, over *hold) {
 		}
 	}
 	for at := h; at != nil && at.isOver(); at = at.lender {
-		if over = at; at.lender != nil {
+		if ended = at; at.lender != nil {
 			at.lender.borrowers.admitNext(nil)
 		}
 	}
-	return h, over
+	return h, ended
 }
 
 // pass admits the next goroutine in place of h and gives it b. It reports false,

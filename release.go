@@ -23,6 +23,9 @@ func (l *lease) dropLocked() {
 	if l.state != releasing {
 		l.state, l.failures, l.fault = releasing, 0, nil
 		l.client.unfinished.Add(1)
+		if l.granted == 0 {
+			l.releases = 0 // each acquire that comes back late gets its abandonedTries
+		}
 	}
 	l.releases++
 	l.notifyLocked()
@@ -32,7 +35,7 @@ func (l *lease) dropLocked() {
 // awaitRelease waits a while for Redis to confirm what drop started.
 func (l *lease) awaitRelease(ctx context.Context) error {
 	l.mu.Lock()
-	return l.awaitAndUnlock(ctx, func() bool { return l.state == released })
+	return l.awaitAndUnlock(ctx, "releasing", func() bool { return l.state == released })
 }
 
 // repeatReleaseLocked sends the release again while that can still free the lock sooner.
@@ -48,7 +51,8 @@ func (l *lease) repeatReleaseLocked() {
 	l.finishReleaseLocked()
 }
 
-func (l *lease) releasedLocked(op *store.Op) (fault error) {
+// receiveReleaseLocked takes the answer to a release, and returns any fault to log.
+func (l *lease) receiveReleaseLocked(op *store.Op) (fault error) {
 	if l.state != releasing {
 		return nil
 	}
@@ -61,7 +65,7 @@ func (l *lease) releasedLocked(op *store.Op) (fault error) {
 		}
 		return op.Err
 	}
-	// Finding another owner proves nothing if an earlier attempt may have run,
+	// Finding another owner proves nothing if another attempt may have run first,
 	// or if the lease may have run out since the unlock.
 	gone := op.Err != nil && l.releases == 1 && l.now() < l.deadline
 	if l.loss == nil && l.granted != 0 && (gone || errors.Is(op.Err, store.ErrRevoked)) {

@@ -31,8 +31,8 @@ func (v *verdict) answer(err error) {
 	v.err, v.asked = err, 0
 }
 
-// at returns ErrBusy or an ErrUnavailable, and unknown before the first answer.
-func (v *verdict) at(now instant, unknown error) error {
+// at returns ErrBusy or an ErrUnavailable, or ifUnanswered before the first answer.
+func (v *verdict) at(now instant, ifUnanswered error) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	switch {
@@ -43,5 +43,5 @@ func (v *verdict) at(now instant, unknown error) error {
 	case errors.Is(v.err, ErrBusy):
 		return ErrBusy
 	}
-	return unknown
+	return ifUnanswered
 }

@@ -469,6 +469,17 @@ func TestAnUnlockGoesOnInTheBackground(t *testing.T) {
 	})
 }
 
+func TestASilentReleaseIsLoggedAsOne(t *testing.T) {
+	inFakeTime(t, func(w *world) {
+		p := w.process()
+		mu := p.Mutex("n")
+		mu.Lock()
+		p.link.silence()
+		mu.Unlock()
+		equal(w, p.log.count("releasing failed"), 1)
+	})
+}
+
 func TestMinHoldKeepsOthersOutPastUnlockAndExit(t *testing.T) {
 	inFakeTime(t, func(w *world) {
 		p, rival := w.process(WithMinHold(time.Minute), WithTTL(time.Second)), w.process()

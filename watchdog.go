@@ -2,12 +2,9 @@ package remutex
 
 import (
 	"container/heap"
-	"context"
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/remutex/remutex/internal/store"
 )
 
 // watchdog wakes each lease when its time comes: to renew, to repeat a request
@@ -81,81 +78,6 @@ func (w *watchdog) wakeDue() {
 	w.waking, w.armed = false, 0
 	if len(w.leases) > 0 {
 		w.armLocked(w.leases[0].alarm.at)
-	}
-}
-
-func (l *lease) wake() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.notifyLocked()
-	switch isHeld := l.isHeldLocked(); {
-	case l.due == 0 || l.due > l.now():
-		l.scheduleLocked(l.due)
-	case !isHeld:
-		l.repeatReleaseLocked()
-	case l.client.isClosed():
-		l.scheduleLocked(l.deadline)
-	default:
-		l.sendLocked(store.Renew)
-	}
-}
-
-// scheduleLocked sets when the next request is due, or with 0 that none is. The
-// alarm of a held lease is never later than its deadline.
-func (l *lease) scheduleLocked(due instant) {
-	if l.due = due; l.state == held {
-		due = min(due, l.deadline)
-	}
-	for s := l.sleepers; s != nil; s = s.next {
-		if due == 0 || s.until < due {
-			due = s.until
-		}
-	}
-	if due != l.alarm.at {
-		l.client.watchdog.set(l, due)
-	}
-}
-
-// sleeper is a goroutine that waits for news of a lease.
-type sleeper struct {
-	woken chan struct{}
-	until instant
-	next  *sleeper
-}
-
-func newSleeper() any { return &sleeper{woken: make(chan struct{}, 1)} }
-
-// sleepLocked gives up mu until there is news, ctx ends or until comes. Like a
-// [sync.Cond], it may also return for no reason.
-func (l *lease) sleepLocked(ctx context.Context, until instant) {
-	s := l.client.sleepers.Get().(*sleeper)
-	defer l.client.sleepers.Put(s)
-	s.until, s.next, l.sleepers = until, l.sleepers, s
-	l.scheduleLocked(l.due)
-	if l.state == wanted && l.client.isClosed() {
-		l.notifyLocked() // Close may have looked before the alarm was set
-	}
-	l.mu.Unlock()
-	if done := ctx.Done(); done == nil {
-		<-s.woken
-	} else {
-		select {
-		case <-s.woken:
-		case <-done:
-			l.mu.Lock()
-			l.notifyLocked()
-			<-s.woken
-			return
-		}
-	}
-	l.mu.Lock()
-}
-
-func (l *lease) notifyLocked() {
-	for l.sleepers != nil {
-		s := l.sleepers
-		l.sleepers, s.next = s.next, nil
-		s.woken <- struct{}{}
 	}
 }
 

@@ -10,6 +10,8 @@
 --     first, last  the tokens of this call's plain grants
 --     longest      the longest TTL lately in use here, in ms; 0 if not read
 --     i, result    for each lock whose result is not 1; an error is a string
+--   A result is a code, or a list that starts with one: 0 not the owner, 1 done,
+--   2 busy, 3 closed to grants, 4 not a lock, 5 revoked.
 
 local results, keys, args, try = {0, 0, longest}, KEYS, ARGV, pcall
 for i = 1, #keys - 1 do

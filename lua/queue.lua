@@ -12,7 +12,7 @@
 
 -- A waiter that died in line holds the lock this long. The line then expires
 -- with the hash, so any number of dead waiters costs one such delay.
-local TURN_MS = 4500
+local HANDOVER_MS = 4500
 
 local function leaveLine(key, token)
   local f = call('HMGET', key, 'prev:' .. token, 'next:' .. token)
@@ -62,7 +62,7 @@ local function handOver(key, since)
   if not waiter then return remove(key) end
 
   leaveLine(key, waiter)
-  local fence, lease = int(tokensAfter(tonumber(since))), int(ttl < TURN_MS and ttl or TURN_MS)
+  local fence, lease = int(tokensAfter(tonumber(since))), int(ttl < HANDOVER_MS and ttl or HANDOVER_MS)
   call('HDEL', key, 'seq', 'revoked', 'spare')
   call('HSET', key, 'owner', waiter, 'count', '1', 'fence', fence, 'since', topText)
   expire(key, waiter, lease)

@@ -3,7 +3,7 @@
 --
 -- Arguments
 --   token   the lease's owner token
---   linger  ms that remain of a minimum hold
+--   keep    ms that remain of a minimum hold
 --   last    '' or, if the lease is older than this run of the server, its
 --           greatest fencing token (see restore.lua)
 -- Results
@@ -11,7 +11,7 @@
 --   0  the lock was not this lease's
 --   5  released, but the lease had been revoked
 
-local function operation(key, token, linger, last)
+local function operation(key, token, keep, last)
   local f = pcallRedis('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:')
   if f[1] ~= token then
     if f[5] then leaveLine(key, token) end
@@ -22,11 +22,11 @@ local function operation(key, token, linger, last)
   end
 
   local revoked, waiters = f[4], f[5]
-  if linger ~= '0' and not revoked then
-    expire(key, '', linger)
+  if keep ~= '0' and not revoked then
+    expire(key, '', keep)
     call('HSET', key, 'count', '0')
     local head = ledger and liveAfter(key, '', 4)
-    if waiters then spareLine(key, tonumber(linger)) end
+    if waiters then spareLine(key, tonumber(keep)) end
     if head then notify(head, head) end
   elseif waiters then
     handOver(key, f[3])

@@ -18,6 +18,8 @@ if ARGV[3] == '0' then
     plain = plain + 1
   end
   if plain == #keys - 1 and type(try('DEL', unpack(keys, 2))) == 'number' then
+    -- A caller that knows of no eviction has a guard only if a client that cannot
+    -- read INFO handed it the lock. That one runs out with the hand-over's lease.
     if ARGV[1] ~= '' then
       local guards = {}
       for i = 2, #keys do guards[i - 1] = 'guard:' .. keys[i] end

@@ -11,7 +11,7 @@
 --     recheck     1 to compare the eviction policy too
 --     run         the run id, or '-'
 --     uptime      ms since the server started, at least
---     ttl         the longest TTL among this call's operations, in ms
+--     ttl         the longest TTL among this request's operations, in ms
 --     heardOf     the longest TTL that the caller has lately heard of, in ms
 --     closeFor    ms for which nothing may be granted
 -- Results

@@ -17,6 +17,8 @@ func IsLedger(key string) bool {
 	return len(stem) < len(key) && strings.HasSuffix(stem, ledgerName)
 }
 
+func firstLedger(prefix string) string { return prefix + ledgerName + "0" }
+
 // ledgers names the bookkeeping keys. A single server has ledger 0. In a
 // Cluster, a slot has the lowest-numbered ledger that hashes to it. Unlike a
 // hash tag, that works whatever braces the prefix holds.
@@ -43,7 +45,7 @@ func (l *ledgers) forSlot(prefix string, slot uint16) string {
 	}
 	stem := prefix + ledgerName
 	if hashTag(stem) != stem {
-		return stem + "0"
+		return firstLedger(prefix) // the prefix puts every key in one slot
 	}
 	for sum := crc16(0, stem); table.number[slot] == 0; table.tried++ {
 		if at := crc16(sum, strconv.Itoa(int(table.tried))) % slotCount; table.number[at] == 0 {

@@ -91,7 +91,7 @@ func (s *Store) newRequest(t trip, ops []*Op) *request {
 		}
 		args = append(args, policy, header, c.ms, c.detail())
 		for _, op := range c.ops {
-			args = append(args, r.tokenOf(op))
+			args = append(args, r.argOf(op))
 		}
 		c.cmd = redis.NewSliceCmd(s.ctx, args...)
 	}
@@ -140,7 +140,7 @@ func (s *Store) ledgerOf(r *request, c *call) string {
 	case r.sharded:
 		return s.ledgers.forSlot(r.prefix, c.slot)
 	}
-	return r.prefix + ledgerName + "0"
+	return firstLedger(r.prefix)
 }
 
 // header is ARGV[2] of lua/server.lua.
@@ -152,7 +152,7 @@ func (r *request) header() string {
 	b := append(make([]byte, 0, 128), r.history...)
 	b = appendInts(append(b, ' '), int64(flag(r.replicated)), int64(flag(r.recheck)))
 	b = append(append(append(b, ' '), r.run...), ' ')
-	return string(appendInts(b, max(0, uptime.Milliseconds()), millis(r.ttl), millis(r.longest), millis(r.closeFor)))
+	return string(appendInts(b, max(0, uptime.Milliseconds()), millis(r.ttl), millis(r.heardOf), millis(r.closeFor)))
 }
 
 // shapeOf works out op's arguments; its Lua file describes them.
@@ -188,7 +188,8 @@ func (sh shape) detail() string {
 	return ""
 }
 
-func (r *request) tokenOf(op *Op) string {
+// argOf is op's own argument: its token, or what lua/renew.lua calls its lease.
+func (r *request) argOf(op *Op) string {
 	if op.Kind != Renew {
 		return op.Token
 	}

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,12 @@ const maxDetours = 10
 type clusterClient interface {
 	MasterForKey(ctx context.Context, key string) (*redis.Client, error)
 	ReloadState(ctx context.Context)
+}
+
+// plain reports whether the client talks to one server, with no wrapper around it.
+func (s *Store) plain() bool {
+	_, ok := s.rdb.(*redis.Client)
+	return ok
 }
 
 // trip is a way to send operations. All but the lane's are answers to a refusal.
@@ -90,6 +97,8 @@ func (s *Store) fly(t trip, ops []*Op) {
 				s.route(op)
 			case IsClosed(op.Err) && s.cluster != nil:
 				s.route(op) // a cluster client closes the clients of nodes that have left
+			case redis.HasErrorPrefix(op.Err, "MOVED ") && s.plain():
+				s.finish(op, permanent{fmt.Errorf("%w: %w", errPlain, op.Err)})
 			default:
 				s.finish(op, op.Err)
 			}
@@ -113,12 +122,7 @@ func (s *Store) detour(r *request, c *call, op *Op) (trip, bool) {
 	case redis.HasErrorPrefix(op.Err, "NOSCRIPT"):
 		t.load = true
 	case (isMoved || isAsk) && s.cluster != nil:
-		t.node, t.redirected, t.asking = moved+asked, true, isAsk
-	case isMoved:
-		if _, plain := s.rdb.(*redis.Client); plain {
-			op.Err = permanent{fmt.Errorf("%w: %w", errPlain, op.Err)}
-		}
-		return t, false
+		t.node, t.redirected, t.asking = cmp.Or(moved, asked), true, isAsk
 	case migrating && !t.bare && op.Kind != Acquire && r.policy == "":
 		// The lock and the ledger are on two nodes. A grant must wait for both,
 		// and so must a lease whose guard has to be kept up.
@@ -140,7 +144,6 @@ func (s *Store) send(r *request) {
 	if ctx.Err() != nil || r.releases {
 		ctx = context.Background() // Close lets releases finish
 	}
-	_, plain := s.rdb.(*redis.Client)
 	switch {
 	case r.redirected:
 		options := *r.primary.Options()
@@ -150,7 +153,7 @@ func (s *Store) send(r *request) {
 		_ = target.Close() // the replies are in
 	case r.primary != nil:
 		r.exec(ctx, r.primary.Pipeline())
-	case r.wait == nil || plain || r.standalone:
+	case r.wait == nil || s.plain() || r.standalone:
 		r.exec(ctx, s.rdb.Pipeline())
 	default:
 		// A wrapper may hide a Cluster, whose pipeline would send WAIT to any

@@ -41,11 +41,13 @@ var unsurveyed = &facts{run: none, history: "?"}
 // answer there.
 type node struct {
 	facts         *facts
-	heard         Instant
+	heard         Instant // the latest request that found facts true
 	policyChecked Instant
-	forgot        Instant // when it last lost its locks
-	graceEnds     Instant
-	settles       Instant
+	// After the node has lost its locks, an acquire waits for two TTLs to pass:
+	// its own, counted from forgot (see holdBack), and the longest lately in use,
+	// which runs out at graceEnds and is told to other clients through the ledger.
+	forgot, graceEnds Instant
+	settles           Instant // settleTime after its latest sign of a failover
 }
 
 // servers is the client's memory of the deployment, which is what remains when
@@ -62,11 +64,11 @@ type servers struct {
 // belief is what one request assumes about its node.
 type belief struct {
 	*facts
-	recheck   bool
-	longest   time.Duration
+	recheck   bool          // the eviction policy is due for a check
+	heardOf   time.Duration // the longest TTL lately in use
 	forgot    Instant
-	closeFor  time.Duration
-	unsettled bool
+	closeFor  time.Duration // how long nothing may be granted
+	unsettled bool          // a failover may be under way
 }
 
 func (s *servers) believe(name string, acks int, now Instant) belief {
@@ -80,7 +82,7 @@ func (s *servers) believe(name string, acks int, now Instant) belief {
 		n = &node{facts: unsurveyed}
 		s.nodes[name] = n
 	}
-	b := belief{facts: n.facts, longest: s.longest, forgot: n.forgot, recheck: now-n.policyChecked > policyCheckEvery}
+	b := belief{facts: n.facts, heardOf: s.longest, forgot: n.forgot, recheck: now-n.policyChecked > policyCheckEvery}
 	b.closeFor = max(0, n.graceEnds-now)
 	if acks == AutoAcks && now < n.settles {
 		b.unsettled = true
@@ -128,9 +130,11 @@ func (s *servers) learn(r *request, info string, now Instant) *facts {
 	}
 	switch {
 	case f.run == old.run && old != unsurveyed:
-		f.met = old.met
+		f.met = old.met // the same run, with other replicas or another policy
 	case f.run == none || lastHeard == 0:
+		// There is nothing to compare.
 	case f.boot > lastHeard:
+		// It has restarted.
 		n.forgot, n.graceEnds = f.boot, max(n.graceEnds, f.boot+s.longest)
 	case old.standalone && f.history != old.history && f.parent != old.history:
 		// Neither a restart nor a promoted replica: it has none of the locks.

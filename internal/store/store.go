@@ -28,7 +28,8 @@ const (
 	kinds
 )
 
-// Instant is a time on a Store's monotonic clock. Zero is before all others.
+// Instant is a time on a Store's monotonic clock. Zero means none, so the
+// clock starts just past it.
 type Instant = time.Duration
 
 // AutoAcks asks for one replica's acknowledgement while a replica is online.
@@ -109,7 +110,7 @@ type Store struct {
 	rdb     redis.UniversalClient
 	cluster clusterClient // nil unless rdb shows its nodes
 	scripts *Scripts
-	id      string
+	id      string // names this client in tokens and channels
 	epoch   time.Time
 	warn    func(msg string, err error)
 
@@ -131,11 +132,10 @@ type Store struct {
 	warned sync.Map
 }
 
-// New returns a store that runs scripts on rdb. id names
-// this client in tokens and channels. warn is told, once each, of protections
-// that the server does not allow.
-func New(rdb redis.UniversalClient, scripts *Scripts, id string, warn func(msg string, err error)) *Store {
-	s := &Store{rdb: rdb, scripts: scripts, id: id, epoch: time.Now().Add(-time.Millisecond), warn: warn}
+// New returns a store that runs scripts on rdb. warn is told, once each, of
+// protections that the server does not allow.
+func New(rdb redis.UniversalClient, scripts *Scripts, warn func(msg string, err error)) *Store {
+	s := &Store{rdb: rdb, scripts: scripts, id: newClientID(), epoch: time.Now().Add(-time.Millisecond), warn: warn}
 	s.cluster, _ = rdb.(clusterClient)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.lanes.init()

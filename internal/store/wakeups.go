@@ -48,13 +48,6 @@ type source struct {
 	primary *redis.Client // nil unless the store picks the node itself
 }
 
-// NewToken returns an owner token that no lease has had. The scripts derive
-// this client's channel from it.
-func (s *Store) NewToken() string {
-	var number [16]byte
-	return s.id + ":" + string(strconv.AppendUint(number[:0], s.tokens.Add(1), 36))
-}
-
 // Expect sends w the messages for token until Forget.
 func (s *Store) Expect(token string, w Waiter) {
 	s.wakeups.mu.Lock()
