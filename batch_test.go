@@ -20,9 +20,8 @@ const testLedger = "remutex:remutex-ledger:0"
 // claim is one lock of a batch, and the owner token that it is asked for with.
 type claim struct{ name, token string }
 
-// inOneCall runs a script on exactly these claims, which a Client's timing cannot
-// promise. It returns the places, from 1, of those that did not simply succeed.
-func (w *world) inOneCall(rdb redis.UniversalClient, kind store.Kind, policy string, claims ...claim) string {
+// runScript makes one call on exactly these claims, which a Client's timing cannot promise.
+func (w *world) runScript(rdb redis.UniversalClient, kind store.Kind, policy string, claims ...claim) []any {
 	w.Helper()
 	keys, args := []string{testLedger}, []any{policy, "- 0 0 - 0 30000 0 0", 0, ""}
 	if kind == store.Acquire {
@@ -33,6 +32,13 @@ func (w *world) inOneCall(rdb redis.UniversalClient, kind store.Kind, policy str
 	}
 	results, err := rdb.Eval(ctx, scripts[kind].Source, keys, args...).Slice()
 	w.ok(err)
+	return results
+}
+
+// inOneCall returns the places, from 1, of the claims that did not simply succeed.
+func (w *world) inOneCall(rdb redis.UniversalClient, kind store.Kind, policy string, claims ...claim) string {
+	w.Helper()
+	results := w.runScript(rdb, kind, policy, claims...)
 	var places []any
 	for i := 3; i < len(results); i += 2 {
 		places = append(places, results[i])
@@ -95,9 +101,29 @@ func TestABatchKeepsAndRespectsGuards(t *testing.T) {
 	})
 }
 
+// A client that cannot read INFO keeps guards, also for those that it hands over to.
+func TestAReleaseClearsAGuardThatItsCallerWouldNotKeep(t *testing.T) {
+	everywhere(t, func(w *world) {
+		first, second := claim{"n", "p:1"}, claim{"n", "q:1"}
+		equal(w, w.inOneCall(w.admin, store.Acquire, "unknown", first, second), "[2]")
+		equal(w, w.inOneCall(w.admin, store.Release, "unknown", first), "[]")
+		equal(w, w.inOneCall(w.admin, store.Release, "", second), "[]")
+		equal(w, w.inOneCall(w.admin, store.Acquire, "unknown", claim{"n", "p:2"}), "[]")
+	})
+}
+
+func TestAnErrorInABatchCostsNoLaterLockItsToken(t *testing.T) {
+	everywhere(t, func(w *world) {
+		w.admin.HSet(ctx, "remutex:broken", "owner", "x", "count", 0, "fence", 1, "since", 1, "spare", "no number")
+		results := w.runScript(w.admin, store.Acquire, "", claim{"broken", "p:1"}, claim{"n", "p:2"})
+		equal(w, len(results), 5)
+		equal(w, fmt.Sprint(results[0]), w.field("n", "fence"))
+	})
+}
+
 func TestABatchDoesWithoutCopy(t *testing.T) {
 	onServer(t, func(w *world) {
-		rdb, _ := w.connect(w.user("a", smallestACL+" -copy"))
+		rdb, _ := w.connect(w.user("a", smallestACL))
 		a, b := claim{"a", "p:1"}, claim{"b", "p:2"}
 		equal(w, w.inOneCall(rdb, store.Acquire, "", a, b), "[]")
 		w.justGranted(a, b)

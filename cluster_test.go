@@ -94,10 +94,12 @@ func TestReshardingWhileALockIsHeldAndAwaited(t *testing.T) {
 	})
 }
 
+func startEvictingCluster(...string) (*redistest.Group, error) {
+	return redistest.StartCluster("--maxmemory-policy", "volatile-lru")
+}
+
 func TestNoRenewalCountsWithoutItsGuard(t *testing.T) {
-	onCluster(t, func(...string) (*redistest.Group, error) {
-		return redistest.StartCluster("--maxmemory-policy", "volatile-lru")
-	}, func(w *world, group *redistest.Group) {
+	onCluster(t, startEvictingCluster, func(w *world, group *redistest.Group) {
 		mu, unrenewed := w.on(w.clusterClient(group)).Mutex("n"), 0
 		mu.Lock()
 		w.ok(group.MoveSlot("remutex:n", func() {
@@ -108,6 +110,29 @@ func TestNoRenewalCountsWithoutItsGuard(t *testing.T) {
 		}))
 		w.that(unrenewed > 0, "it renewed while its ledger was on another node")
 		w.ok(mu.UnlockContext(ctx))
+	})
+}
+
+// A client that has not met a node does not know yet that it may evict.
+func TestGuardsAreKeptUpOnANodeThatIsNewToTheClient(t *testing.T) {
+	onCluster(t, startEvictingCluster, func(w *world, group *redistest.Group) {
+		renewed, released := w.on(w.clusterClient(group)).Mutex("{tag}a"), w.on(w.clusterClient(group)).Mutex("{tag}b")
+		renewed.Lock()
+		released.Lock()
+		w.ok(group.MoveSlot("{tag}", func() {}))
+		w.ok(released.UnlockContext(ctx))
+		w.free(released)
+
+		steps := 0
+		w.ok(group.MoveSlot("{tag}", func() {
+			if steps++; steps == 2 { // the lock and its ledger are on two nodes
+				w.ok(renewed.LockContext(ctx))
+				equal(w, w.field("{tag}a", "count"), "1")
+				w.is(renewed.UnlockContext(ctx), ErrUnavailable)
+			}
+		}))
+		equal(w, steps, 3)
+		w.ok(renewed.UnlockContext(ctx))
 	})
 }
 

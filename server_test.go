@@ -268,7 +268,7 @@ func TestAFullServerRenewsAndReleasesButDoesNotGrant(t *testing.T) {
 
 // smallestACL is the rule of docs/failures.md.
 const smallestACL = "resetchannels ~remutex:* -@all +evalsha +eval +time +pttl +pexpire +del +exists +type " +
-	"+hget +hmget +hset +hdel +hrandfield +copy"
+	"+hget +hmget +hset +hdel +hrandfield"
 
 func (w *world) user(name, rules string) *redis.Options {
 	args := []any{"acl", "setuser", name, "on", ">secret"}

@@ -13,15 +13,20 @@
 --   A result is a code, or a list that starts with one: 0 not the owner, 1 done,
 --   2 busy, 3 closed to grants, 4 not a lock, 5 revoked.
 
-local results, keys, args, try = {0, 0, longest}, KEYS, ARGV, pcall
-for i = 1, #keys - 1 do
-  -- One lock's error must not fail the others.
-  local ok, result = try(operation, keys[i + 1], args[i + 4], args[3], args[4])
-  if not ok then
-    result = type(result) == 'table' and result.err or tostring(result)
-    if find(result, 'READONLY', 1, true) then return {err = READONLY} end
+-- A function, because after an error miniredis no longer shows the top level
+-- what functions assign to first and top.
+local function runAll()
+  local results, keys, args, try = {0, 0, longest}, KEYS, ARGV, pcall
+  for i = 1, #keys - 1 do
+    -- One lock's error must not fail the others.
+    local ok, result = try(operation, keys[i + 1], args[i + 4], args[3], args[4])
+    if not ok then
+      result = type(result) == 'table' and result.err or tostring(result)
+      if find(result, 'READONLY', 1, true) then return {err = READONLY} end
+    end
+    if result ~= 1 then results[#results + 1], results[#results + 2] = i, result end
   end
-  if result ~= 1 then results[#results + 1], results[#results + 2] = i, result end
+  results[1], results[2] = first or 0, top or 0
+  return results
 end
-results[1], results[2] = first or 0, top or 0
-return results
+return runAll()

@@ -16,7 +16,7 @@ if guarded then
 end
 
 local function guard(key, owner, ms)
-  if guarded then call('HSET', ledger, 'guard:' .. key, int(now + ms * 1000) .. ' ' .. owner) end
+  if guarded then call('HSET', ledger, 'guard:' .. key, int(now + ms * 1000) .. ' ' .. owner, 'may_evict', '1') end
 end
 
 -- guardOf returns the owner of a live guard, and the ms left of its lease.

@@ -5,12 +5,12 @@
 -- it and its guard.
 --
 -- Arguments
---   those of server.lua, batch.lua and release.lua
+--   those of ledger.lua, batch.lua and release.lua
 -- Results
 --   that of batch.lua if every lock is the caller's own, and that plain.
 --   Otherwise it changes nothing, and the script goes on.
 
-if ARGV[3] == '0' then
+if ARGV[3] == '0' and KEYS[1] ~= KEYS[2] then
   local try, keys, tokens, plain = redis.pcall, KEYS, ARGV, 0
   for i = 2, #keys do
     local f = try('HMGET', keys[i], 'owner', 'next:', 'revoked')
@@ -18,9 +18,8 @@ if ARGV[3] == '0' then
     plain = plain + 1
   end
   if plain == #keys - 1 and type(try('DEL', unpack(keys, 2))) == 'number' then
-    -- A caller that knows of no eviction has a guard only if a client that cannot
-    -- read INFO handed it the lock. That one runs out with the hand-over's lease.
-    if ARGV[1] ~= '' then
+    -- Ask the ledger about guards: nothing has checked what the caller believes.
+    if try('HGET', keys[1], 'may_evict') then
       local guards = {}
       for i = 2, #keys do guards[i - 1] = 'guard:' .. keys[i] end
       try('HDEL', keys[1], unpack(guards))

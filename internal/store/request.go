@@ -62,6 +62,8 @@ func (once) NoRetry() bool { return true }
 func (s *Store) newRequest(t trip, ops []*Op) *request {
 	r := &request{trip: t, sent: s.Now(), sharded: s.sharded.Load(), replicas: t.acks}
 	r.belief = s.servers.believe(t.node, t.acks, r.sent)
+	// A trip may outlive the belief that it was chosen under, and guards need the ledger.
+	r.bare = t.bare && r.policy == ""
 	if t.acks == AutoAcks {
 		r.replicas = flag(r.replicated)
 	}
