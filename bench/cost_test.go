@@ -3,36 +3,35 @@
 package main
 
 import (
-	"context"
 	"runtime"
+	"slices"
 	"strconv"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/remutex/remutex/internal/redistest"
 )
 
 // BenchmarkCost shows where the time of an uncontended lock and unlock goes, for
 // remutex and for the peer that is fastest at it.
 func BenchmarkCost(b *testing.B) {
+	peer := func(name string) contestant {
+		return peers[slices.IndexFunc(peers, func(c contestant) bool { return c.name == name })]
+	}
 	for _, c := range []struct {
 		goroutines int
 		contestant
-	}{
-		{1, ours(plainLock)}, {1, peers[2]},
-		{8, ours(plainLock)}, {8, peers[4]},
-		{200, ours(plainLock)}, {200, peers[3]},
-		{2000, ours(plainLock)}, {2000, peers[4]},
-	} {
+	}{{1, ours(plainLock)}, {1, peer("redislock")}, {200, ours(plainLock)}, {200, peer("redislock, AutoPipeline")}} {
 		b.Run(strconv.Itoa(c.goroutines)+"/"+c.name, func(b *testing.B) {
 			const length = time.Second
-			r, w := newRig(b), workload{clients: 1, goroutines: c.goroutines}
-			t := target{addrs: []string{r.Addr}, conns: min(c.goroutines, 1000) + 1}
+			r, w := rig{b, redistest.Run(b, redistest.Start)}, workload{clients: 1, goroutines: c.goroutines}
+			t := target{addrs: []string{r.Addr}, conns: c.goroutines + 1}
 			connected, err := c.connect(t)
 			if err != nil {
 				b.Fatal(err)
 			}
 			defer connected.close()
-			r.Admin.ConfigSet(context.Background(), "slowlog-log-slower-than", "-1")
 			before := r.costs()
 			s, err := w.hammer([]client{connected}, t, length)
 			if err != nil {

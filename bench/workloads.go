@@ -160,7 +160,8 @@ func (w workload) hammer(clients []client, t target, length time.Duration) (scor
 
 func timeHandOvers(holder, waiter client, length time.Duration) (score, error) {
 	var times []time.Duration
-	for start := time.Now(); time.Since(start) < length || len(times) < 5; {
+	// A poller's time is spread over its whole cycle, so its median needs many samples.
+	for start := time.Now(); time.Since(start) < length || len(times) < 30; {
 		name, done := newName(), make(chan error, 1)
 		var unlocked, entered time.Time
 		err := holder.with(name, func() {
