@@ -9,8 +9,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-
-	"github.com/remutex/remutex/internal/redistest"
 )
 
 // BenchmarkCost shows where the time of an uncontended lock and unlock goes, for
@@ -25,7 +23,7 @@ func BenchmarkCost(b *testing.B) {
 	}{{1, ours(plainLock)}, {1, peer("redislock")}, {200, ours(plainLock)}, {200, peer("redislock, AutoPipeline")}} {
 		b.Run(strconv.Itoa(c.goroutines)+"/"+c.name, func(b *testing.B) {
 			const length = time.Second
-			r, w := rig{b, redistest.Run(b, redistest.Start)}, workload{clients: 1, goroutines: c.goroutines}
+			r, w := rigWith(b), workload{clients: 1, goroutines: c.goroutines}
 			t := target{addrs: []string{r.Addr}, conns: c.goroutines + 1}
 			connected, err := c.connect(t)
 			if err != nil {

@@ -14,8 +14,6 @@ import (
 	"runtime/pprof"
 	"slices"
 	"time"
-
-	"github.com/remutex/remutex/internal/redistest"
 )
 
 var (
@@ -24,6 +22,7 @@ var (
 	only    = flag.String("only", "", "run the workloads that match this `regexp`, and draw no chart")
 	against = flag.String("against", "", "run the peers that match this `regexp`")
 	chart   = flag.String("chart", "../docs/benchmark.svg", "`file` for the chart; empty for none")
+	pin     = flag.String("server-cpus", "", "keep the servers on this `list` of CPUs, with taskset, and draw no chart")
 	profile = flag.String("cpuprofile", "", "`file` for a CPU profile")
 )
 
@@ -67,7 +66,7 @@ func run() error {
 		rows = append(rows, r)
 	}
 	printTable(rows)
-	if *chart == "" || *only != "" || *against != "" {
+	if *chart == "" || *only != "" || *against != "" || *pin != "" {
 		return nil
 	}
 	return drawChart(*chart, rows)
@@ -104,37 +103,6 @@ func compete(w workload, rivals []contestant) (row, error) {
 		fmt.Fprintf(os.Stderr, "  a PING takes %v\n", pingTime(t).Round(10*time.Microsecond))
 	}
 	return row{w, results[0], results[1:]}, nil
-}
-
-func (on topology) start() (target, func(), error) {
-	if on == replicated || on == cluster {
-		start := redistest.StartPair
-		if on == cluster {
-			start = redistest.StartCluster
-		}
-		group, err := start()
-		if err != nil {
-			return target{}, nil, err
-		}
-		return target{addrs: group.Addrs()[:1], cluster: on == cluster}, group.Close, nil
-	}
-	var args []string
-	if on == evicting {
-		args = []string{"--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru"}
-	}
-	server, err := redistest.Start(args...)
-	if err != nil {
-		return target{}, nil, err
-	}
-	if on != delayed {
-		return target{addrs: []string{server.Addr}}, server.Close, nil
-	}
-	relay, stop, err := startRelay(server.Addr, time.Millisecond)
-	if err != nil {
-		server.Close()
-		return target{}, nil, err
-	}
-	return target{addrs: []string{relay}}, func() { stop(); server.Close() }, nil
 }
 
 func pingTime(t target) time.Duration {

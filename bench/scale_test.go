@@ -28,7 +28,15 @@ type rig struct {
 }
 
 func newRig(b *testing.B) rig {
-	return rig{b, redistest.Run(b, redistest.Start, "--slowlog-log-slower-than", "100", "--slowlog-max-len", "100000")}
+	return rigWith(b, "--slowlog-log-slower-than", "100", "--slowlog-max-len", "100000")
+}
+
+func rigWith(b *testing.B, args ...string) rig {
+	server := redistest.Run(b, redistest.Start, args...)
+	if err := pinServers(server); err != nil {
+		b.Fatal(err)
+	}
+	return rig{b, server}
 }
 
 func (r rig) client(opts ...remutex.Option) *remutex.Client {

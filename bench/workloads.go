@@ -13,16 +13,6 @@ import (
 	"time"
 )
 
-type topology int
-
-const (
-	standalone topology = iota
-	delayed             // standalone, behind a relay that adds 2 ms to the round trip
-	evicting            // standalone, with the eviction policy of most hosted servers
-	replicated
-	cluster
-)
-
 type workload struct {
 	name                string
 	on                  topology
