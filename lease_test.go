@@ -234,7 +234,7 @@ func TestFencingTokensOnlyRise(t *testing.T) {
 
 		// A mark ahead of the clock is what a clock set back leaves. It has 16 digits.
 		latest = 8_000_000_000_000_123
-		w.admin.HSet(ctx, "remutex:remutex-ledger:0", "mark", latest)
+		w.admin.HSet(ctx, testLedger, "mark", latest)
 		visit("a clock set back", b)
 		visit("a release behind the clock", a)
 		hold("another", a.Mutex("n", WithTTL(time.Second)))
