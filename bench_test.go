@@ -15,6 +15,8 @@ func BenchmarkUncontended(b *testing.B) {
 	}
 	b.Cleanup(func() { _ = locks.Close() })
 	mu, cancellable := locks.Mutex("n"), b.Context()
+	mu.Lock() // waits for the new server to open
+	mu.Unlock()
 	for _, way := range []struct {
 		name string
 		call func() error

@@ -1,11 +1,13 @@
 package remutex
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/remutex/remutex/internal/server"
 	"github.com/remutex/remutex/internal/store"
 )
 
@@ -15,6 +17,11 @@ const (
 	askEvery = time.Second
 	// minPoll is the shortest pause of a waiter that cannot hear of releases.
 	minPoll = 4 * time.Millisecond
+	// trySilence is how long a try waits for an answer.
+	trySilence = 5 * time.Second
+	// tryClosure is the longest closure that a try waits out. A cron job that is
+	// refused skips its run, although nobody else has the lock.
+	tryClosure = server.PromotionTime
 )
 
 // bid is a process's attempt to get one lease. Answers and messages reach it on
@@ -30,6 +37,7 @@ type bid struct {
 	offer   store.Grant // the best that the waiter has not seen
 	refusal error       // the latest that the waiter has not seen
 	askAt   instant     // when to ask again, whatever the backoff says
+	asked   instant     // a try's oldest request since the latest answer
 }
 
 func newBid(m *Mutex, h *hold, queue bool) *bid {
@@ -60,6 +68,7 @@ func (b *bid) adopt(cfg *config) bool {
 // and a bare ErrBusy when a single try finds the lock taken.
 func (b *bid) await(ctx context.Context, p patience) (term, error) {
 	pauses := pauses{cfg: b.lease.cfg, restart: p == forever}
+	var closedSince instant // when a try first found the server closed
 	for {
 		t, refusal, err := b.attempt(ctx, &pauses)
 		switch {
@@ -68,12 +77,25 @@ func (b *bid) await(ctx context.Context, p patience) (term, error) {
 		case refusal == nil:
 			b.end()
 			return t, nil
+		case !b.queue && b.waitsOut(ctx, refusal, &closedSince):
 		case !b.queue || store.IsPermanent(refusal):
 			return term{}, refusal
 		case !pauses.next(b.lease.now()):
 			return term{}, fmt.Errorf("%w, and the backoff policy has stopped", refusal)
 		}
 	}
+}
+
+// waitsOut reports whether a try should ask again because refusal is a closure
+// that ends soon enough.
+func (b *bid) waitsOut(ctx context.Context, refusal error, closedSince *instant) bool {
+	closure, closed := errors.AsType[server.Closure](refusal)
+	if deadline, bounded := ctx.Deadline(); !closed || bounded && time.Until(deadline) < closure.Left {
+		return false
+	}
+	now := b.lease.now()
+	*closedSince = cmp.Or(*closedSince, now)
+	return now+closure.Left <= *closedSince+tryClosure+askEvery/2 // each answer dates the end a little differently
 }
 
 // attempt waits for the lease or a refusal, and asks whenever that is due.
@@ -87,14 +109,19 @@ func (b *bid) attempt(ctx context.Context, pauses *pauses) (t term, refusal, err
 		b.offer, b.refusal = store.Grant{}, nil
 		switch {
 		case offer.Lease == 0:
+		case !offer.Short && offer.Lease < l.cfg.ttl/4:
+			b.askAt = l.now() // a hand-over that a stall would cost the lock; asking extends it
 		case l.beginLocked(offer):
 			b.verdict.answer(ErrBusy) // for the goroutines queued behind this one
 			return l.termLocked(), nil, nil
-		case offer.Lease < l.cfg.ttl:
-			b.askAt = l.now() // a hand-over too short to use; asking extends it
+		case !offer.Short && offer.Lease < l.cfg.ttl:
+			b.askAt = l.now() // a hand-over that came late
 		default:
 			refusal = errLateGrant
 			b.verdict.answer(refusal)
+		}
+		if refusal == nil && b.asked != 0 && l.now()-b.asked >= trySilence {
+			refusal = errSilence
 		}
 		if refusal != nil {
 			return term{}, refusal, nil
@@ -111,24 +138,26 @@ func (b *bid) attempt(ctx context.Context, pauses *pauses) (t term, refusal, err
 func (b *bid) askIfDueLocked(pauses *pauses) instant {
 	l := &b.lease
 	now := l.now()
-	if !b.queue && b.askAt != 0 {
-		return now + askEvery // a single try has been sent
-	}
 	if !pauses.over(now) && b.askAt > now {
 		return pauses.orSooner(b.askAt)
 	}
 	b.askAt = now + askEvery
-	b.verdict.ask(now)
-	op := l.opLocked(store.Acquire, b)
-	op.Queue, op.ManyFences, op.Keep = b.queue, b.crowded, l.cfg.minHold
-	l.client.store.Submit(op)
+	if b.verdict.ask(now); !b.queue {
+		b.asked = cmp.Or(b.asked, now)
+	}
+	if l.unsent.Load() == 0 {
+		op := l.opLocked(store.Acquire, b)
+		op.Queue, op.ManyFences, op.Keep = b.queue, b.crowded, l.cfg.minHold
+		l.client.store.Submit(op)
+	}
 	return pauses.orSooner(b.askAt)
 }
 
 // Receive takes the answer to an acquire.
 func (b *bid) Receive(op *store.Op) {
 	l, busy := &b.lease, errors.Is(op.Err, store.ErrBusy)
-	if op.Err != nil && !busy && !store.IsPermanent(op.Err) {
+	// The moment's wait for a new server is no fault.
+	if closure, _ := errors.AsType[server.Closure](op.Err); op.Err != nil && !busy && !store.IsPermanent(op.Err) && closure.Cause != server.Started {
 		l.mu.Lock()
 		cfg := l.cfg
 		l.mu.Unlock()
@@ -139,7 +168,7 @@ func (b *bid) Receive(op *store.Op) {
 	defer l.mu.Unlock()
 	// Only a request that never left, or a single try that was refused, wrote nothing.
 	traces := op.Err == nil || !store.NeverSent(op.Err) && (b.queue || !busy)
-	b.traces = b.traces || traces
+	b.traces, b.asked = b.traces || traces, 0
 	switch {
 	case l.state.spent() && traces:
 		l.dropLocked() // it may have run after the release, and won the lock for nobody

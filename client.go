@@ -47,6 +47,10 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 	if _, ring := rdb.(interface{ SetAddrs(map[string]string) }); ring {
 		return nil, invalid("a redis.Ring moves keys when a shard is down, which would give a lock two holders")
 	}
+	if _, multi := rdb.(interface{ ActiveDatabaseID() int }); multi {
+		return nil, invalid("a redis.MultiDBClient may switch to another database while other processes do not, " +
+			"which would give a lock two holders")
+	}
 	cfg, err := defaults.with(opts)
 	if err != nil {
 		return nil, err

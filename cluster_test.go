@@ -174,23 +174,32 @@ func TestWrappersWaitForTheRightReplica(t *testing.T) {
 			for i, wrapper := range append(w.wrappers(rdb), rdb) {
 				name := fmt.Sprint(i)
 				_, _, replica := group.Shard(defaultPrefix + name)
-				w.unacknowledged(w.on(wrapper).Mutex(name), replica)
+				w.unacknowledged(w.on(wrapper), name, replica)
 			}
 		})
 	})
 	t.Run("pair", func(t *testing.T) {
 		onPair(t, func(w *world, replica *redistest.Server) {
-			multi, err := redis.NewMultiDBClient(ctx, &redis.MultiDBOptions{
-				Clients: []redis.MultiDBClientConfig{{Options: &redis.Options{Addr: w.server.Addr}, Weight: 1}},
-			})
-			w.ok(err)
-			w.Cleanup(func() { _ = multi.Close() })
 			rdb, _ := w.connect(&redis.Options{})
-			for _, wrapper := range append(w.wrappers(rdb), multi) {
+			for _, wrapper := range w.wrappers(rdb) {
 				p := w.on(wrapper)
-				w.unacknowledged(p.Mutex("n"), replica)
+				w.unacknowledged(p, "n", replica)
 				w.workOut(w.process(), p)
 			}
 		})
+	})
+}
+
+func TestAMultiDBClientIsRefused(t *testing.T) {
+	onServer(t, func(w *world) {
+		multi, err := redis.NewMultiDBClient(ctx, &redis.MultiDBOptions{
+			Clients: []redis.MultiDBClientConfig{{Options: &redis.Options{Addr: w.server.Addr}, Weight: 1}},
+		})
+		w.ok(err)
+		w.Cleanup(func() { _ = multi.Close() })
+		for _, rdb := range []redis.UniversalClient{multi, struct{ *redis.MultiDBClient }{multi}} {
+			_, err = New(rdb)
+			w.is(err, ErrInvalid)
+		}
 	})
 }

@@ -3,6 +3,7 @@ package remutex
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/remutex/remutex/internal/store"
 )
@@ -25,10 +26,20 @@ var (
 
 var (
 	errNoAnswer  = fmt.Errorf("%w: no answer yet", ErrUnavailable)
+	errSilence   = fmt.Errorf("%w: no answer within %v", ErrUnavailable, trySilence)
 	errLateGrant = fmt.Errorf("%w: the grant arrived too late in its lease to be used", ErrUnavailable)
 	errReleased  = fmt.Errorf("remutex: %w any more", ErrNotHeld)
 	errNotHolder = fmt.Errorf("%w by this goroutine (to unlock in another goroutine, lock and unlock with NonReentrant)", ErrNotHeld)
 )
+
+// lossError also tells the remutex command how long its job has to stop.
+type lossError struct {
+	error
+	notice time.Duration
+}
+
+func (e lossError) Unwrap() error         { return e.error }
+func (e lossError) Notice() time.Duration { return e.notice }
 
 func lockError(name string, err error) error { return fmt.Errorf("remutex %q: %w", name, err) }
 

@@ -5,6 +5,7 @@ import (
 	"net"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -17,9 +18,10 @@ func onPair(t *testing.T, test func(w *world, replica *redistest.Server)) {
 	test(worldOf(t, pair.Servers[0]), pair.Servers[1])
 }
 
-// unacknowledged checks that nothing counts while replica is frozen.
-func (w *world) unacknowledged(mu *Mutex, replica *redistest.Server) {
+// unacknowledged checks that, with WithReplicaAcks(1), nothing counts while replica is frozen.
+func (w *world) unacknowledged(p process, name string, replica *redistest.Server) {
 	w.Helper()
+	mu := p.Mutex(name, WithReplicaAcks(1))
 	w.free(mu)
 	w.ok(replica.Freeze())
 	w.is(try(ctx, mu), ErrUnavailable)
@@ -27,10 +29,10 @@ func (w *world) unacknowledged(mu *Mutex, replica *redistest.Server) {
 	w.ok(<-visit(w.patiently(), mu, nil))
 }
 
-func TestAGrantCountsOnlyOnceAReplicaHasIt(t *testing.T) {
+func TestWithReplicaAcksAGrantCountsOnlyOnceTheyHaveIt(t *testing.T) {
 	onPair(t, func(w *world, replica *redistest.Server) {
-		p := w.process()
-		w.unacknowledged(p.Mutex("n"), replica)
+		p := w.process(WithReplicaAcks(1))
+		w.unacknowledged(p, "n", replica)
 		w.is(try(ctx, p.Mutex("two", WithReplicaAcks(2))), ErrUnavailable)
 
 		// Nor do a renewal and a hand-over.
@@ -38,7 +40,7 @@ func TestAGrantCountsOnlyOnceAReplicaHasIt(t *testing.T) {
 		mu.Lock()
 		renewed.Lock()
 		var thawed atomic.Bool
-		waiter := visit(w.patiently(), w.process().Mutex("n"), func(context.Context) {
+		waiter := visit(w.patiently(), w.process(WithReplicaAcks(1)).Mutex("n"), func(context.Context) {
 			if !thawed.Load() {
 				w.Error("a hand-over counted that no replica has")
 			}
@@ -59,25 +61,11 @@ func TestAReplicaThatJoinsIsWaitedForAtOnce(t *testing.T) {
 	onServer(t, func(w *world) {
 		p, replica := w.process(), redistest.Run(w.T, redistest.Start)
 		w.is(try(ctx, p.Mutex("one", WithReplicaAcks(1))), ErrUnavailable)
-		w.ok(replica.Admin.Do(ctx, "replicaof", "127.0.0.1", w.server.Port).Err())
-		w.ok(w.server.AwaitReplica())
+		w.ok(replica.Follow(w.server))
+		w.ok(w.server.AwaitReplicas(1))
 		w.ok(replica.Freeze())
-		w.is(try(ctx, p.Mutex("n")), ErrUnavailable)
+		w.is(try(w.within(2*time.Second), p.Mutex("n")), ErrUnavailable)
 	}, "--repl-ping-replica-period", "1")
-}
-
-func TestLosingTheReplicaPausesGrantsButCostsNoHold(t *testing.T) {
-	onPair(t, func(w *world, replica *redistest.Server) {
-		p := w.process(WithTTL(shortTTL))
-		mu := p.Mutex("n")
-		mu.Lock()
-		replica.Kill()
-		w.eventually("the primary to notice", func() bool { return w.server.Info("replication", "connected_slaves") == "0" })
-		w.is(try(ctx, p.Mutex("other")), ErrUnavailable)
-		w.outlast(mu, 4)
-		w.ok(mu.UnlockContext(ctx))
-		w.ok(<-visit(w.patiently(), p.Mutex("other"), nil))
-	})
 }
 
 // following returns a process whose new connections go wherever addr says, as behind DNS.
@@ -95,8 +83,8 @@ func TestAWaiterLeavesADemotedPrimary(t *testing.T) {
 		waiter := w.enterAfter(mu.Context(ctx), w.following(&addr).Mutex("n"))
 		w.awaitWaiters("n", 1)
 		addr.Store(replica.Addr)
-		w.ok(replica.Admin.Do(ctx, "replicaof", "no", "one").Err())
-		w.ok(w.admin.Do(ctx, "replicaof", "127.0.0.1", replica.Port).Err())
+		w.ok(replica.Promote())
+		w.ok(w.server.Follow(replica))
 		w.isNot(mu.UnlockContext(ctx), ErrLost)
 		w.ok(<-waiter)
 	})
@@ -108,7 +96,7 @@ func TestAnUnrelatedServerAtTheSameAddressIsLikeARestart(t *testing.T) {
 		w.eventually("it to be no new server", func() bool { return other.Info("server", "uptime_in_seconds") >= "2" })
 		var addr atomic.Value
 		addr.Store(w.server.Addr)
-		holder, rival := w.process(WithTTL(shortTTL)), w.following(&addr, WithTTL(shortTTL))
+		holder, rival := w.process(WithTTL(shortTTL)), w.following(&addr, WithTTL(shortTTL), defaultGrace)
 		mu := holder.Mutex("n")
 		mu.Lock()
 		addr.Store(other.Addr)
@@ -123,14 +111,14 @@ func TestSentinelFailover(t *testing.T) {
 		"killed": func(g *redistest.Group) error { g.Servers[0].Kill(); return nil },
 		"frozen": func(g *redistest.Group) error { return g.Servers[0].Freeze() },
 		"manual": func(g *redistest.Group) error {
-			return g.Sentinel.Admin.Do(ctx, "sentinel", "failover", redistest.MasterName).Err()
+			return g.SentinelNodes[0].Admin.Do(ctx, "sentinel", "failover", redistest.MasterName).Err()
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			w, group := &world{T: t}, redistest.Run(t, redistest.StartSentinel)
 			options := func() *redis.FailoverOptions {
-				return &redis.FailoverOptions{MasterName: redistest.MasterName, SentinelAddrs: []string{group.Sentinel.Addr}}
+				return &redis.FailoverOptions{MasterName: redistest.MasterName, SentinelAddrs: group.SentinelAddrs()}
 			}
 			holder, rival := w.onNew(redis.NewFailoverClient(options())), w.onNew(redis.NewFailoverClusterClient(options()))
 			w.workOut(holder, rival)

@@ -160,6 +160,7 @@ func TestBadInputIsRefusedBeforeAnyCommand(t *testing.T) {
 		for _, opt := range []Option{
 			WithTTL(0), WithTTL(-time.Second), WithTTL(500 * time.Microsecond), WithTTL(99 * time.Millisecond), WithTTL(1 << 62),
 			WithMaxWait(-1), WithMinHold(-1), WithMinHold(1 << 62), WithBackOff(nil), WithLogger(nil), WithReplicaAcks(-1),
+			WithRestartGrace(-1), WithRestartGrace(1 << 62),
 			WithPrefix(strings.Repeat("p", 1025)), nil,
 		} {
 			_, err := New(w.admin, opt)

@@ -20,6 +20,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/remutex/remutex/internal/redistest"
+	"github.com/remutex/remutex/internal/store"
 )
 
 var ctx = context.Background()
@@ -83,6 +84,12 @@ func (w *world) connect(options *redis.Options) (*redis.Client, *link) {
 	return rdb, l
 }
 
+// defaultGrace undoes the WithRestartGrace(0) of a test's processes.
+func defaultGrace(c *config) error {
+	c.grace = store.AutoGrace
+	return nil
+}
+
 // process is a Client with its own connections, standing for a process.
 type process struct {
 	*Client
@@ -115,7 +122,8 @@ func (w *world) coldProcess(options *redis.Options, opts ...Option) process {
 func (w *world) on(rdb redis.UniversalClient, opts ...Option) process {
 	w.Helper()
 	log := &logBuffer{}
-	c, err := New(rdb, append([]Option{WithLogger(slog.New(slog.NewTextHandler(log, nil)))}, opts...)...)
+	// Every test has a server that has just started. The tests of restarts do wait.
+	c, err := New(rdb, append([]Option{WithLogger(slog.New(slog.NewTextHandler(log, nil))), WithRestartGrace(0)}, opts...)...)
 	w.ok(err)
 	w.Cleanup(func() { _ = c.Close() })
 	return process{Client: c, log: log}

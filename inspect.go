@@ -126,7 +126,7 @@ func (c *Client) ask(ctx context.Context, kind store.Kind, name, token string) (
 }
 
 func (c *Client) adminOp(kind store.Kind, key, token string) store.Op {
-	return store.Op{Kind: kind, Prefix: c.cfg.prefix, Key: key, Token: token, Acks: c.cfg.acks}
+	return store.Op{Kind: kind, Prefix: c.cfg.prefix, Key: key, Token: token, Acks: c.cfg.acks, Grace: c.cfg.grace}
 }
 
 type answers chan store.Op

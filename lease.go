@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
@@ -18,6 +19,9 @@ import (
 // soon is when a lease is renewed that Redis knows only in part: one that was
 // handed over with a short expiry, or has passed to another goroutine.
 const soon = 10 * time.Millisecond
+
+// shortNotice is the most time to stop that a holder gets on a short lease.
+const shortNotice = 3 * time.Second
 
 // instant is a time on the monotonic clock of [store.Store.Now]. Zero is none.
 type instant = store.Instant
@@ -48,6 +52,7 @@ type lease struct {
 	alarm  alarm // guarded by the watchdog
 
 	lossLogged sync.Once
+	unsent     atomic.Int32 // its requests that wait in the store
 
 	mu       sync.Mutex
 	cfg      *config // the current holder's; all of them agree on sameLease
@@ -56,25 +61,42 @@ type lease struct {
 	written  int              // the greatest view.Seq that Redis has confirmed
 	granted  instant          // none if it never was
 	deadline instant          // the greatest trustedUntil so far
-	due      instant          // when the watchdog sends the next request
-	failures int              // in a row
-	fault    error            // the latest of them; once released, why the release was given up
-	releases int              // how many were sent
-	loss     error            // set once, perhaps only by the release
+	notice   time.Duration    // how long after the deadline others stay out, at least
+	watchAt  instant          // when to have the store watch its server; none once it does
+	watched  *store.Watched
+	doubted  instant // Redis may have forgotten what it confirmed before then
+	due      instant // when the watchdog sends the next request
+	failures int     // in a row
+	fault    error   // the latest of them; once released, why the release was given up
+	releases int     // how many were sent
+	loss     error   // set once, perhaps only by the release
 	contexts []*holdContext
 	sleepers *sleeper
 }
 
 // trustedUntil returns when a holder must let go unless a later request is
 // confirmed. Others can enter at g.Start + g.Lease at the earliest. The holder
-// is promised a tenth of its TTL in which to stop; the rest of the margin is for
-// late timers and clocks that run at different rates.
+// is promised its notice in which to stop; the rest of the margin is for late
+// timers and clocks that run at different rates.
 func trustedUntil(g store.Grant, ttl time.Duration) instant {
-	return g.Start + g.Lease - ttl/10 - g.Lease/20 - 10*time.Millisecond
+	return g.Start + g.Lease - noticeOf(g, ttl) - g.Lease/20 - 10*time.Millisecond
 }
 
-// renewalDue leaves half of g for retries before the deadline.
-func renewalDue(g store.Grant) instant { return g.Start + g.Lease/3 }
+func noticeOf(g store.Grant, ttl time.Duration) time.Duration {
+	if g.Short {
+		return min(ttl/10, shortNotice)
+	}
+	return ttl / 10
+}
+
+// renewalDue leaves half of g for retries before the deadline. Notice takes much
+// of a short lease, so that is renewed early enough to outlast a stall of 3 s.
+func renewalDue(g store.Grant) instant {
+	if g.Short {
+		return g.Start + max(g.Lease/10, 100*time.Millisecond)
+	}
+	return g.Start + g.Lease/3
+}
 
 // beginLocked makes the lease held, unless less than a fifth of g is left in
 // which to renew it.
@@ -83,9 +105,9 @@ func (l *lease) beginLocked(g store.Grant) bool {
 	if deadline-now < g.Lease/5 {
 		return false
 	}
-	l.state, l.granted, l.deadline = held, now, deadline
+	l.state, l.granted, l.deadline, l.notice, l.watchAt = held, now, deadline, noticeOf(g, l.cfg.ttl), now+store.WatchAfter
 	l.view = store.LeaseState{Count: 1, Fence: g.FirstFence, LastFence: g.LastFence, Heard: g.Start}
-	if g.Lease < l.cfg.ttl {
+	if g.Lease < l.cfg.ttl && !g.Short {
 		l.scheduleLocked(now + soon)
 	} else {
 		l.scheduleLocked(renewalDue(g))
@@ -96,21 +118,24 @@ func (l *lease) beginLocked(g store.Grant) bool {
 // receiveRenewalLocked takes the answer to a renewal, and returns any fault to log.
 func (l *lease) receiveRenewalLocked(op *store.Op) (fault error) {
 	switch {
-	case l.state.spent() && !isRefusal(op.Err) && !store.NeverSent(op.Err):
+	case l.state.spent() && !store.IsRefusal(op.Err) && !store.NeverSent(op.Err):
 		l.dropLocked() // it may have run after the release, and restored the lock for nobody
 	case !l.isHeldLocked():
 		// An answer after the deadline revives nothing.
-	case isRefusal(op.Err):
+	case store.IsRefusal(op.Err):
 		l.loseLocked(op.Err.Error())
 	case op.Err != nil:
 		l.retryLocked(op.Err)
 		return op.Err
 	default:
-		l.deadline = max(l.deadline, trustedUntil(op.Grant, l.cfg.ttl))
+		if deadline := trustedUntil(op.Grant, l.cfg.ttl); deadline > l.deadline {
+			l.deadline, l.notice = deadline, noticeOf(op.Grant, l.cfg.ttl)
+		}
 		l.failures, l.fault, l.view.Heard = 0, nil, max(l.view.Heard, op.Grant.Start)
 		l.notifyLocked()
 		// A newer Seq has a request scheduled already, which must not be put off.
-		if l.written = max(l.written, op.Lease.Seq); l.written == l.view.Seq {
+		// Nor must the one that reclaims the lock, by an answer from before the event.
+		if l.written = max(l.written, op.Lease.Seq); l.written == l.view.Seq && l.view.Heard >= l.doubted {
 			l.scheduleLocked(renewalDue(op.Grant))
 		}
 	}
@@ -145,9 +170,15 @@ func (l *lease) wake() {
 	defer l.mu.Unlock()
 	l.notifyLocked()
 	_ = l.checkLocked() // a loss leaves nothing due
+	now := l.now()
+	if l.state == held && l.watchAt != 0 && l.watchAt <= now {
+		l.watchAt, l.watched = 0, l.client.store.Watch(l.cfg.prefix, l.key, l.view.Heard, l)
+	}
 	switch {
-	case l.due == 0 || l.due > l.now():
+	case l.due == 0 || l.due > now:
 		l.scheduleLocked(l.due)
+	case l.unsent.Load() > 0:
+		l.scheduleLocked(now + l.resendAfterLocked()) // a second request would only queue behind the first
 	case l.state == releasing:
 		l.repeatReleaseLocked()
 	case l.client.isClosed():
@@ -161,7 +192,9 @@ func (l *lease) wake() {
 // alarm of a held lease is never later than its deadline.
 func (l *lease) scheduleLocked(due instant) {
 	if l.due = due; l.state == held {
-		due = min(due, l.deadline)
+		if due = min(due, l.deadline); l.watchAt != 0 {
+			due = min(due, l.watchAt)
+		}
 	}
 	for s := l.sleepers; s != nil; s = s.next {
 		if due == 0 || s.until < due {
@@ -170,6 +203,23 @@ func (l *lease) scheduleLocked(due instant) {
 	}
 	if due != l.alarm.at {
 		l.client.watchdog.set(l, due)
+	}
+}
+
+// Reclaim renews the lease now, because Redis may have forgotten it.
+func (l *lease) Reclaim(since instant) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.state == held && l.view.Heard < since {
+		l.doubted = max(l.doubted, since)
+		l.scheduleLocked(l.now())
+	}
+}
+
+func (l *lease) unwatchLocked() {
+	if l.watched != nil {
+		l.client.store.Unwatch(l.watched, l)
+		l.watched = nil
 	}
 }
 
@@ -192,12 +242,13 @@ func (l *lease) interrupt() {
 }
 
 func (l *lease) loseLocked(reason string) {
-	cfg, loss := l.cfg, lockError(l.name, fmt.Errorf("%w: %s", ErrLost, reason))
+	cfg, loss := l.cfg, lockError(l.name, lossError{fmt.Errorf("%w: %s", ErrLost, reason), l.notice})
 	l.loss = loss
 	l.endContextsLocked(nil, loss)
 	l.notifyLocked()
 	if l.state == held {
 		l.state = lost
+		l.unwatchLocked()
 		l.scheduleLocked(0)
 	}
 	// The user's code runs apart, so that it cannot delay the next lock's loss.

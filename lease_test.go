@@ -3,6 +3,7 @@ package remutex
 import (
 	"context"
 	"errors"
+	"fmt"
 	"runtime"
 	"strings"
 	"testing"
@@ -327,5 +328,41 @@ func TestAnIdleClientGivesUpItsGoroutinesAndItsSubscription(t *testing.T) {
 		stacks := make([]byte, 1<<20)
 		stacks = stacks[:runtime.Stack(stacks, true)]
 		w.that(p.store.Idle() && !strings.Contains(string(stacks), "watchdog.go"), "goroutines are left:\n%s", stacks)
+	})
+}
+
+func TestAHandOverSurvivesAStallOfSixSeconds(t *testing.T) {
+	inFakeTime(t, func(w *world) {
+		mu, p := w.process().Mutex("n"), w.process()
+		mu.Lock()
+		waiter := visit(ctx, p.Mutex("n"), func(context.Context) {
+			p.link.silence()
+			time.Sleep(6 * time.Second)
+			p.link.heal()
+			time.Sleep(time.Minute)
+		})
+		time.Sleep(1500 * time.Millisecond)
+		mu.Unlock()
+		w.ok(<-waiter)
+	})
+}
+
+// What waits in the store is bounded by the number of locks, not by the length of the outage.
+func TestAnOutageQueuesNothingTwice(t *testing.T) {
+	inFakeTime(t, func(w *world) {
+		const locks = 200
+		p, rival := w.coldProcess(&redis.Options{ReadTimeout: -1}, WithTTL(time.Second)), w.process()
+		for i := range locks {
+			p.Mutex(fmt.Sprint("held", i)).Lock()
+			rival.Mutex(fmt.Sprint("awaited", i)).Lock()
+			visit(ctx, p.Mutex(fmt.Sprint("awaited", i)), nil)
+		}
+		p.link.silence()
+		for range 100 {
+			time.Sleep(70 * time.Millisecond)
+			for _, l := range p.watchdog.all() {
+				w.that(l.unsent.Load() <= 1, "%s has %d requests in the queue", l.name, l.unsent.Load())
+			}
+		}
 	})
 }

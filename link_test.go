@@ -131,7 +131,7 @@ func (l *link) dial(context.Context, string, string) (net.Conn, error) {
 	var awaited []store.Kind // of the request that the server has yet to answer; guarded by mu
 	go l.pump(near, server, func(data []byte) *tap {
 		awaited = nil
-		for kind, script := range scripts {
+		for kind, script := range scripts[:store.Check] { // those that name locks
 			if bytes.Contains(data, []byte(script.SHA)) {
 				awaited = append(awaited, store.Kind(kind))
 				l.requests[store.Kind(kind)] = append(l.requests[store.Kind(kind)], data)

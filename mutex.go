@@ -40,8 +40,9 @@ func (m *Mutex) Lock() {
 	}
 }
 
-// TryLock makes one attempt and reports whether the caller has the lock. It
-// panics on an error that retrying cannot mend.
+// TryLock reports whether the caller has the lock, without waiting for another
+// holder. It panics on an error that retrying cannot mend. See
+// [Mutex.TryLockContext] for how long it waits for Redis.
 func (m *Mutex) TryLock() bool {
 	ok, err := m.TryLockContext(context.Background())
 	if err != nil && !errors.Is(err, ErrUnavailable) && !errors.Is(err, ErrLost) {
@@ -65,7 +66,10 @@ func (m *Mutex) Unlock() {
 // its end does not release the lock. A nested call on a lost hold returns [ErrLost].
 func (m *Mutex) LockContext(ctx context.Context) error { return m.lock(ctx, untilDone) }
 
-// TryLockContext makes one attempt. A lock that is busy gives false and no error.
+// TryLockContext takes the lock unless it is busy, which gives false and no error.
+// If the server grants no locks for a while, as after a restart or a failover, it
+// waits that out for up to 12 seconds. A longer closure, or 5 seconds without an
+// answer, gives [ErrUnavailable].
 func (m *Mutex) TryLockContext(ctx context.Context) (bool, error) {
 	err := m.lock(ctx, tryOnce)
 	if err == ErrBusy { //nolint:errorlint // a wrapped one comes with the end of ctx

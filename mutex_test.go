@@ -63,7 +63,7 @@ const counterServerEnv = "REMUTEX_TEST_COUNTER_SERVER"
 
 func runCounterProcess(addr string) {
 	rdb := redis.NewClient(&redis.Options{Addr: addr})
-	locks, _ := New(rdb)
+	locks, _ := New(rdb, WithRestartGrace(0))
 	var wg sync.WaitGroup
 	for range 5 {
 		wg.Go(func() {

@@ -30,6 +30,7 @@ type config struct {
 	maxWait      time.Duration
 	minHold      time.Duration
 	acks         int
+	grace        time.Duration
 	nonReentrant bool
 	backOff      func() backoff.BackOff // nil for the default
 	onLost       func(name string, err error)
@@ -37,7 +38,7 @@ type config struct {
 	logger       *slog.Logger // nil for slog's default of the moment
 }
 
-var defaults = &config{prefix: defaultPrefix, ttl: defaultTTL, acks: store.AutoAcks}
+var defaults = &config{prefix: defaultPrefix, ttl: defaultTTL, acks: store.AutoAcks, grace: store.AutoGrace}
 
 func (c *config) with(opts []Option) (*config, error) {
 	if len(opts) == 0 {
@@ -57,7 +58,8 @@ func (c *config) with(opts []Option) (*config, error) {
 
 // sameLease reports whether a lease asked for under c also suits other.
 func (c *config) sameLease(other *config) bool {
-	return c.prefix == other.prefix && c.ttl == other.ttl && c.minHold == other.minHold && c.acks == other.acks
+	return c.prefix == other.prefix && c.ttl == other.ttl && c.minHold == other.minHold && c.acks == other.acks &&
+		c.grace == other.grace
 }
 
 func (c *config) log() *slog.Logger {
@@ -164,14 +166,30 @@ func WithLogger(l *slog.Logger) Option {
 }
 
 // WithReplicaAcks makes a grant or renewal count only once n replicas have it,
-// however many are connected; 0 turns the check off. By default one replica
-// must have it while one is online.
+// however many are connected; 0 turns the check off. By default it counts in
+// full once all replicas have it, and as a lease of 8 seconds if one does not.
 func WithReplicaAcks(n int) Option {
 	return func(c *config) error {
 		if n < 0 {
 			return invalid("WithReplicaAcks(%d): must not be negative", n)
 		}
 		c.acks = n
+		return nil
+	}
+}
+
+// WithRestartGrace takes no lock on a server until it has been up for d. By
+// default a server that has just started is waited for 2 seconds, and for a TTL
+// if it is known to have lost locks; d replaces both waits.
+//
+// With the longest TTL that any process uses, a restart can never give a lock two
+// holders. With 0 nothing waits, which suits tests. The most is a year.
+func WithRestartGrace(d time.Duration) Option {
+	return func(c *config) error {
+		if d < 0 || d > maxLease {
+			return invalid("WithRestartGrace(%v): must be from 0 to a year", d)
+		}
+		c.grace = d
 		return nil
 	}
 }

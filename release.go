@@ -27,6 +27,7 @@ func (l *lease) dropLocked() {
 			l.releases = 0 // each acquire that comes back late gets its abandonedTries
 		}
 	}
+	l.unwatchLocked()
 	l.releases++
 	l.notifyLocked()
 	l.sendLocked(store.Release)
@@ -56,7 +57,7 @@ func (l *lease) receiveReleaseLocked(op *store.Op) (fault error) {
 	if l.state != releasing {
 		return nil
 	}
-	if op.Err != nil && !isRefusal(op.Err) {
+	if op.Err != nil && !store.IsRefusal(op.Err) {
 		if l.retryLocked(op.Err); store.IsPermanent(op.Err) {
 			l.finishReleaseLocked()
 			if l.granted == 0 {

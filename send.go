@@ -2,7 +2,6 @@ package remutex
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -62,7 +61,10 @@ func (l *lease) sendLocked(kind store.Kind) {
 }
 
 func (l *lease) opLocked(kind store.Kind, done store.Receiver) store.Op {
-	return store.Op{Kind: kind, Prefix: l.cfg.prefix, Key: l.key, Token: l.token, Acks: l.cfg.acks, TTL: l.cfg.ttl, Done: done}
+	return store.Op{
+		Kind: kind, Prefix: l.cfg.prefix, Key: l.key, Token: l.token, Acks: l.cfg.acks, Grace: l.cfg.grace, TTL: l.cfg.ttl,
+		Unsent: &l.unsent, Done: done,
+	}
 }
 
 // resendAfterLocked is how long a request may hang. It fits four times between a
@@ -94,8 +96,4 @@ func (l *lease) Receive(op *store.Op) {
 	default:
 		l.client.faults.note(cfg, "releasing", l.name, fault)
 	}
-}
-
-func isRefusal(err error) bool {
-	return errors.Is(err, store.ErrNotOwner) || errors.Is(err, store.ErrRevoked)
 }

@@ -24,7 +24,7 @@ func TestWaitersAreInOrderAndHearThePrimaryOnEveryTopology(t *testing.T) {
 		w := worldOf(t, group.Servers[0])
 		w.lineUp(w.server, func() process {
 			return w.onNew(redis.NewFailoverClient(&redis.FailoverOptions{
-				MasterName: redistest.MasterName, SentinelAddrs: []string{group.Sentinel.Addr},
+				MasterName: redistest.MasterName, SentinelAddrs: group.SentinelAddrs(),
 			}))
 		})
 	})

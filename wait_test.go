@@ -261,26 +261,51 @@ func TestATurnEndsWhenItsTokensRunOut(t *testing.T) {
 }
 
 func TestDeadWaitersCostOneDelay(t *testing.T) {
+	for limit, end := range map[time.Duration]func(*link){time.Second: (*link).refuse, 10 * time.Second: (*link).silence} {
+		inFakeTime(t, func(w *world) {
+			mu, live := w.process().Mutex("n"), w.process()
+			mu.Lock()
+			var dead []process
+			for range 50 {
+				dead = append(dead, w.process())
+			}
+			for _, p := range dead {
+				visit(ctx, p.Mutex("n"), nil)
+			}
+			w.awaitWaiters("n", 50)
+			waiter := visit(ctx, live.Mutex("n"), nil)
+			w.awaitSubscribers(51)
+			for _, p := range dead {
+				end(p.link)
+			}
+			synctest.Wait()
+			released := time.Now()
+			mu.Unlock()
+			w.ok(<-waiter)
+			w.that(time.Since(released) <= limit, "it took %v", time.Since(released))
+		})
+	}
+}
+
+func TestATryGivesUpAfterFiveSecondsOfSilence(t *testing.T) {
 	inFakeTime(t, func(w *world) {
-		mu, live := w.process().Mutex("n"), w.process()
-		mu.Lock()
-		var dead []process
-		for range 50 {
-			dead = append(dead, w.process())
-		}
-		for _, p := range dead {
-			visit(ctx, p.Mutex("n"), nil)
-		}
-		w.awaitWaiters("n", 50)
-		waiter := visit(ctx, live.Mutex("n"), nil)
-		w.awaitWaiters("n", 51)
-		for _, p := range dead {
-			p.link.refuse()
-		}
-		released := time.Now()
-		mu.Unlock()
-		w.ok(<-waiter)
-		w.that(time.Since(released) <= 5*time.Second, "it took %v", time.Since(released))
+		p, start := w.process(), time.Now()
+		p.link.silence()
+		w.is(try(ctx, p.Mutex("n")), ErrUnavailable)
+		equal(w, time.Since(start), 5*time.Second)
+	})
+}
+
+func TestATryWaitsOutAClosureOfUpToTwelveSeconds(t *testing.T) {
+	inFakeTime(t, func(w *world) {
+		mu, start := w.process().Mutex("n"), time.Now()
+		w.admin.HSet(ctx, testLedger, "closed", start.Add(13*time.Second).UnixMicro())
+		w.is(try(ctx, mu), ErrUnavailable)
+		time.Sleep(time.Second)
+		w.is(try(w.within(11*time.Second), mu), ErrUnavailable) // at once, since its context ends too soon
+		equal(w, time.Since(start), time.Second)
+		w.free(mu)
+		equal(w, time.Since(start).Truncate(time.Second), 13*time.Second)
 	})
 }
 

@@ -10,7 +10,7 @@
 --   1                      granted, with this call's tokens (see batch.lua)
 --   {1, first, last}       granted earlier, with these tokens
 --   {2, left, age}         busy: ms until it opens, and ms held; -1 if unknown
---   {3, left}              the server is closed to grants for left ms
+--   {3, left, evicted}     the ledger is closed for left ms; 1 if by an eviction
 --   {4}                    the key holds a value that is not a lock
 
 local firstText
@@ -21,9 +21,7 @@ local created
 local function operation(key, token, expiry, detail)
   local model = created
   created = nil
-  -- A holder that an eviction hid probably had the same TTL as this caller.
-  local opens = evictedAt and math.max(closedUntil, evictedAt + expiry * 1000) or closedUntil
-  if opens > now then return {3, math.ceil((opens - now) / 1000)} end
+  if closedUntil > now then return {3, math.ceil((closedUntil - now) / 1000), closedByEviction} end
 
   local guardOwner, guardLeft = guardOf(key)
   local barred = guardOwner and guardOwner ~= token

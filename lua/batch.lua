@@ -11,7 +11,7 @@
 --     longest      the longest TTL lately in use here, in ms; 0 if not read
 --     i, result    for each lock whose result is not 1; an error is a string
 --   A result is a code, or a list that starts with one: 0 not the owner, 1 done,
---   2 busy, 3 closed to grants, 4 not a lock, 5 revoked.
+--   2 busy, 3 closed, 4 not a lock, 5 revoked.
 
 -- A function, because after an error miniredis no longer shows the top level
 -- what functions assign to first and top.

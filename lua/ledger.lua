@@ -1,52 +1,67 @@
--- ledger.lua: read the hash that outlives the locks, and decide whether Redis may
--- have forgotten some. Its writes may fail, as they do when memory is full: a
--- renewal or a release must still go through.
+-- ledger.lua: read the hash that outlives the locks, and find whether it is
+-- closed. Its writes may fail, as they do when memory is full: a renewal or a
+-- release must still go through.
 --
 -- Arguments
---   KEYS[1]  the ledger. While a Cluster slot migrates only one key can be
---            reached; the caller then repeats the lock's key here.
+--   KEYS[1]   the ledger. While a Cluster slot migrates only one key can be
+--             reached; the caller then repeats the lock's key here.
+--   closures  from server.lua: '' or " opens evictions by"
+--     opens          when the closure in the server's record ends, or 0
+--     evictions, by  the server had evicted this many keys by that time
 -- Results
---   the variables below
+--   the variables below, or as server.lua if the record has changed
 
 local ledger = KEYS[1] ~= KEYS[2] and KEYS[1]
 local mark -- the greatest token given out before this call
 local grantRun -- the server's run at the latest grant; '-' if unknown
-local closedUntil = 0 -- nothing is granted before then
-local evictedAt -- when the ledger was last found evicted
+local closedUntil = 0 -- nothing is granted before then, whatever the record says
+local closedByEviction = 0
+local evictedAt -- a time by which the ledger was evicted, if it ever was
 
 if ledger then
-  local f = call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until', 'evicted')
-  mark, grantRun, closedUntil, evictedAt = tonumber(f[1]) or 0, f[2], tonumber(f[3]) or 0, tonumber(f[7])
+  local f = call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until', 'evicted', 'stamp')
+  if f[8] and f[8] ~= stamp and stamp ~= '-' then return {} end
+  mark, grantRun, evictedAt = tonumber(f[1]) or 0, f[2], tonumber(f[7])
   local current, previous, periodEnds = tonumber(f[4]) or 0, tonumber(f[5]) or 0, tonumber(f[6]) or 0
-
-  local opens = closeFor == '0' and 0 or now + closeFor * 1000
-  if grantRun and grantRun ~= run and grantRun ~= '-' and run ~= '-' and mark < now - uptime * 1000 then
-    -- Loaded from a snapshot, which lacks the locks granted after it.
-    opens = math.max(opens, now + (math.max(current, previous) - uptime) * 1000)
-  elseif not (f[4] or evictedAt) and find(policy, '^allkeys')
-      and not find(call('INFO', 'stats'), 'evicted_keys:0\r', 1, true) then
-    -- The ledger itself may have been evicted, and the guards with it.
-    opens, evictedAt = math.max(opens, now + heardOf * 1000), now
-    pcallRedis('HSET', ledger, 'evicted', int(now))
+  local written, opens, evictions, evictionsBy = tonumber(f[3]) or 0, 0, nil, nil
+  if closures ~= '' then
+    opens, evictions, evictionsBy = match(closures, '^ (%d+) (%d+) (%d+)')
+    opens = tonumber(opens)
   end
+  -- The caller has weighed the closure that it knows of, and may be exempt from it.
+  if written > opens then closedUntil = written end
 
-  if opens > now and opens > closedUntil then
-    closedUntil = opens
-    pcallRedis('HSET', ledger, 'closed', int(opens))
-  elseif closedUntil <= now then
-    if f[3] then pcallRedis('HDEL', ledger, 'closed') end -- or a clock set back would close it again
-
-    -- The longest TTL lately in use is the greater of this period's and the last
-    -- one's. A period lasts that long, so every live lease is renewed within it.
-    local ttl = tonumber(callTTL)
-    if now > periodEnds then
-      previous, current = now < periodEnds + current * 1000 and current or 0, ttl
-      periodEnds = now + math.max(previous, current) * 1000
-      pcallRedis('HSET', ledger, 'ttl', int(current), 'ttl_before', int(previous), 'ttl_until', int(periodEnds))
-    elseif ttl > current then
-      current = ttl
-      pcallRedis('HSET', ledger, 'ttl', int(ttl))
+  if not (f[4] or evictedAt) and find(policy, '^allkeys') then
+    local count = match(call('INFO', 'stats'), 'evicted_keys:(%d+)')
+    if count ~= '0' then
+      -- This ledger is new, or was evicted with the guards in it.
+      evictedAt = count == evictions and tonumber(evictionsBy) or now
+      pcallRedis('HSET', ledger, 'evicted', int(evictedAt))
     end
-    longest = current > previous and current or previous
   end
+  if evictedAt and evictedAt <= now then
+    local reclaimed = evictedAt + 2000000 -- holders check their ledgers twice a second
+    if reclaimed > now and reclaimed >= closedUntil then closedUntil, closedByEviction = reclaimed, 1 end
+  end
+
+  -- For the other slots of a Cluster, and for clients that read no record.
+  opens = math.max(opens, closedUntil)
+  if opens > now then
+    if opens > written then pcallRedis('HSET', ledger, 'closed', int(opens)) end
+  elseif f[3] then
+    pcallRedis('HDEL', ledger, 'closed') -- or a clock set back would close it again
+  end
+
+  -- The longest TTL lately in use is the greater of this period's and the last
+  -- one's. A period lasts that long, so every live lease is renewed within it.
+  local ttl = tonumber(callTTL)
+  if ttl > 0 and now > periodEnds then
+    previous, current = now < periodEnds + current * 1000 and current or 0, ttl
+    periodEnds = now + math.max(previous, current) * 1000
+    pcallRedis('HSET', ledger, 'ttl', int(current), 'ttl_before', int(previous), 'ttl_until', int(periodEnds))
+  elseif ttl > current then
+    current = ttl
+    pcallRedis('HSET', ledger, 'ttl', int(ttl))
+  end
+  longest = current > previous and current or previous
 end

@@ -10,9 +10,12 @@
 --   waiter's channel. The long form is a grant: the lease of `lease` ms began
 --   `waited` microseconds or more after `sent`, with the tokens first to last.
 
--- A waiter that died in line holds the lock this long. The line then expires
--- with the hash, so any number of dead waiters costs one such delay.
-local HANDOVER_MS = 4500
+-- A waiter that froze in line holds the lock this long. The line then expires
+-- with the hash, so any number of them costs one such delay. At the default TTL
+-- it is enough for a live one to get through a stall of 6 s.
+local HANDOVER_MS = 9900
+-- One that does not listen was killed, or else polls or is about to subscribe.
+local UNHEARD_MS = 900
 
 local function leaveLine(key, token)
   local f = call('HMGET', key, 'prev:' .. token, 'next:' .. token)
@@ -48,26 +51,29 @@ local function joinLine(key, token, detail)
   liveAfter(key, '', 4)
 end
 
--- A token is its client's id, a colon and a number. Publishing may be denied:
--- the waiter then finds out at its next retry.
-local function notify(token, message)
-  pcallRedis('PUBLISH', match(ledger, '^(.*)remutex%-ledger:') .. 'wake:' .. match(token, '^(.*):'), message)
+-- A token is its client's id, a colon and a number.
+local function channelOf(token)
+  return match(ledger, '^(.*)remutex%-ledger:') .. 'wake:' .. match(token, '^(.*):')
 end
+
+-- Publishing may be denied: the waiter then finds out at its next retry.
+local function notify(token, message) pcallRedis('PUBLISH', channelOf(token), message) end
 
 -- handOver ends the hold whose greatest token is since. The lock goes to the
 -- first live waiter, or else becomes free.
 local function handOver(key, since)
   local waiter, asked, ttl, sent
-  if ledger and closedUntil <= now then waiter, asked, ttl, sent = liveAfter(key, '', 100) end
+  if ledger and closedUntil <= now and not closedToCaller then waiter, asked, ttl, sent = liveAfter(key, '', 100) end
   if not waiter then return remove(key) end
 
   leaveLine(key, waiter)
-  local fence, lease = int(tokensAfter(tonumber(since))), int(ttl < HANDOVER_MS and ttl or HANDOVER_MS)
+  local unheard = pcallRedis('PUBSUB', 'NUMSUB', channelOf(waiter))[2] == 0
+  local fence, lease = int(tokensAfter(tonumber(since))), int(math.min(ttl, unheard and UNHEARD_MS or HANDOVER_MS))
   call('HDEL', key, 'seq', 'revoked', 'spare')
   call('HSET', key, 'owner', waiter, 'count', '1', 'fence', fence, 'since', topText)
   expire(key, waiter, lease)
-  if sent == '0' or replicated then
-    -- No replica has this yet: the waiter must confirm it with its own write.
+  if sent == '0' or replicated or unheard then
+    -- The waiter must confirm this with its own write, which replicas can acknowledge.
     notify(waiter, waiter)
   else
     notify(waiter, format('%s %s %d %s %s %s', waiter, sent, now - asked, lease, fence, topText))

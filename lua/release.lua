@@ -4,7 +4,7 @@
 -- Arguments
 --   token   the lease's owner token
 --   keep    ms that remain of a minimum hold
---   last    '' or, if the lease is older than this run of the server, its
+--   last    '' or, if the lease was last confirmed by another server, its
 --           greatest fencing token (see restore.lua)
 -- Results
 --   1  released

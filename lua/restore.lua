@@ -4,21 +4,24 @@
 -- Arguments
 --   owner     the holder's token
 --   last      its greatest fencing token
---   survived  whether its lease is older than this run of the server
+--   survived  whether its lease was last confirmed by another server, or by this
+--             one before a restart
 -- Results
 --   true if the hash is the holder's again, still without an expiry
 
 local function restore(key, owner, last, survived)
   if not ledger then return false end
-  local exists = call('EXISTS', key) == 1
-  if survived and grantRun ~= run and grantRun ~= '-' then
-    if exists then
-      -- A snapshot may have brought back an earlier holder.
-      local f = pcallRedis('HMGET', key, 'owner', 'fence', 'since')
-      if not (f[1] and f[2] and tonumber(f[3] or '') and tonumber(f[3]) < tonumber(last)) then return false end
-    end
-  elseif exists or guardOf(key) ~= owner then
-    return false
+  -- In both cases this ledger has seen no grant since the server forgot.
+  local replaced = survived and grantRun ~= run and grantRun ~= '-'
+  local emptied = evictedAt and not grantRun
+  if call('EXISTS', key) == 1 then
+    -- A snapshot or a replica that lagged may have brought back an earlier holder.
+    local f = pcallRedis('HMGET', key, 'owner', 'fence', 'since')
+    local earlier = f[1] and f[2] and tonumber(f[3] or '') and tonumber(f[3]) < tonumber(last)
+    if not (earlier and (replaced or emptied)) then return false end
+  elseif not replaced then
+    local guardOwner = guardOf(key)
+    if guardOwner ~= owner and (guardOwner or not emptied) then return false end
   end
   call('DEL', key)
   call('HSET', key, 'owner', owner, 'count', '1', 'fence', last, 'since', last)

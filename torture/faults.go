@@ -90,7 +90,7 @@ func (r *round) aim(worker *process, lock string) (b blow, err error) {
 	b = blow{round: r, worker: worker, key: "remutex:" + lock, primary: r.group.Servers[0]}
 	switch r.topology {
 	case sentinel:
-		if b.primary, err = r.group.AwaitSentinel(); err == nil {
+		if b.primary, err = r.group.AwaitSentinels(); err == nil {
 			b.replica = r.group.Servers[1-slices.Index(r.group.Servers, b.primary)]
 		}
 	case cluster:
@@ -104,7 +104,7 @@ func (r *round) aim(worker *process, lock string) (b blow, err error) {
 func (r *round) recover() (err error) {
 	switch r.topology {
 	case sentinel:
-		_, err = r.group.AwaitSentinel()
+		_, err = r.group.AwaitSentinels()
 	case cluster:
 		err = r.group.AwaitCluster()
 	case standalone:
@@ -219,7 +219,7 @@ func (b blow) failOver() error {
 	return redistest.Await("a manual failover", func() bool {
 		// Either may be refused or dropped while the last failover settles.
 		if b.topology == sentinel {
-			b.group.Sentinel.Admin.Do(ctx, "sentinel", "failover", redistest.MasterName)
+			b.group.SentinelNodes[0].Admin.Do(ctx, "sentinel", "failover", redistest.MasterName)
 		} else {
 			b.replica.Admin.ClusterFailover(ctx)
 		}

@@ -31,8 +31,8 @@ type network struct {
 
 func newNetwork(group *redistest.Group) (*network, error) {
 	n, addrs := &network{routes: map[string]string{}}, group.Addrs()
-	if group.Sentinel != nil {
-		addrs = append(addrs, group.Sentinel.Addr)
+	if group.Sentinels > 0 {
+		addrs = append(addrs, group.SentinelNodes[0].Addr)
 	}
 	owner := toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())
 	for _, addr := range addrs {

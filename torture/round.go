@@ -133,7 +133,7 @@ func (r *round) start(p *process, squat bool) error {
 	r.started++
 	id, addrs := r.started, r.group.Addrs()
 	if r.topology == sentinel {
-		addrs = []string{r.group.Sentinel.Addr}
+		addrs = []string{r.group.SentinelNodes[0].Addr}
 	}
 	encoded, err := json.Marshal(spec{r.seed<<8 + uint64(id), r.topology, addrs, p.network.routes, r.ttl, squat})
 	if err != nil {

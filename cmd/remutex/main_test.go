@@ -59,6 +59,9 @@ func newShell(t testing.TB, args ...string) shell {
 	s.locks, err = remutex.New(s.server.Admin, remutex.NonReentrant())
 	s.ok(err)
 	t.Cleanup(func() { _ = s.locks.Close() })
+	opened := s.locks.Mutex("the server has opened")
+	opened.Lock()
+	opened.Unlock()
 	return s
 }
 
@@ -244,7 +247,7 @@ func TestURLForms(t *testing.T) {
 		s.server.Addr,
 		"redis://" + s.server.Addr + "/3",
 		"rediss://" + tls.Addr,
-		"redis+sentinel://" + sentinel.Sentinel.Addr + "?master_name=" + redistest.MasterName,
+		"redis+sentinel://" + sentinel.SentinelNodes[0].Addr + "?master_name=" + redistest.MasterName,
 		"redis+cluster://" + cluster.Addrs()[0] + "?addr=" + cluster.Addrs()[1],
 	} {
 		if strings.HasPrefix(url, "rediss") && runtime.GOOS == "darwin" {

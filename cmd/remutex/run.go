@@ -16,6 +16,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/remutex/remutex"
+	model "github.com/remutex/remutex/internal/server"
 )
 
 // noticeShare is the part of its TTL that a holder has between learning of a
@@ -175,6 +176,9 @@ func (j *job) acquire(ctx context.Context, mu *remutex.Mutex) error {
 	}
 	first, cancel := context.WithTimeout(ctx, reach)
 	defer cancel()
+	if j.nonblock {
+		first = ctx // a try ends by itself, but waits out a failover, which a cron job wants
+	}
 	ok, err := mu.TryLockContext(first)
 	switch {
 	case ok:
@@ -186,7 +190,7 @@ func (j *job) acquire(ctx context.Context, mu *remutex.Mutex) error {
 	}
 	// A server that answers is waited for through any trouble; one that never has is not.
 	holder, inspectErr := j.locks.Inspect(first, j.name)
-	if err != nil && errors.Is(inspectErr, remutex.ErrUnavailable) {
+	if _, closed := errors.AsType[model.Closure](err); err != nil && !closed && errors.Is(inspectErr, remutex.ErrUnavailable) {
 		return failed(err)
 	}
 	if inspectErr == nil && term.IsTerminal(int(os.Stderr.Fd())) {

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -67,6 +68,13 @@ func TestACronJobOnFiveHostsRunsOnce(t *testing.T) {
 	if strings.Count(output, "ran\n") != 1 {
 		t.Errorf("got\n%s", output)
 	}
+}
+
+func TestACronJobWaitsOutAFailover(t *testing.T) {
+	s := newShell(t, "--repl-ping-replica-period", "1")
+	replica := redistest.Run(t, redistest.Start)
+	s.ok(errors.Join(replica.Follow(s.server), s.server.AwaitReplicas(1), replica.Promote()))
+	s.expect(0, "remutex --redis "+replica.Addr+" run -n n -- echo ran", "ran")
 }
 
 func TestRedisCannotBeReached(t *testing.T) {

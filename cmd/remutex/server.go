@@ -17,8 +17,12 @@ import (
 	"github.com/remutex/remutex"
 )
 
-// reachTimeout is how long Redis has to give a first answer.
-const reachTimeout = 5 * time.Second
+const (
+	// reachTimeout is how long Redis has to give a first answer.
+	reachTimeout = 5 * time.Second
+	// failoverTimeout is a read timeout with which go-redis soon looks past a silent server.
+	failoverTimeout = time.Second
+)
 
 // server is what the commands have in common.
 type server struct {
@@ -72,14 +76,14 @@ func (s *server) dial(address string) (redis.UniversalClient, error) {
 		if err != nil {
 			return nil, err
 		}
-		options.DialerRetries = 1
+		options.DialerRetries, options.ReadTimeout = 1, cmp.Or(options.ReadTimeout, failoverTimeout)
 		return redis.NewClusterClient(options), nil
 	case "sentinel":
 		options, err := redis.ParseFailoverURL(u.String())
 		if err != nil || options.MasterName == "" {
 			return nil, errors.New("not a Sentinel URL")
 		}
-		options.DialerRetries = 1
+		options.DialerRetries, options.ReadTimeout = 1, cmp.Or(options.ReadTimeout, failoverTimeout)
 		return redis.NewFailoverClient(options), nil
 	}
 	return nil, errors.New("unknown scheme")

@@ -8,10 +8,18 @@ import (
 	"os/exec"
 	"slices"
 	"syscall"
+	"time"
 )
 
 // terminating are the signals that ask for the whole job to end.
 var terminating = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
+
+// noticeError is a loss that says how long rivals still stay out. While a replica
+// lags, that can be less than a tenth of the TTL.
+type noticeError interface {
+	error
+	Notice() time.Duration
+}
 
 // supervise runs the command until it and the runs nested in it have ended, or
 // ends them when held does. heirs is nil in a run that is itself nested.
@@ -53,6 +61,9 @@ func (j *job) supervise(held context.Context, h hold, heirs *register, path stri
 	}
 	if errors.Is(context.Cause(held), errOvertaken) {
 		grace = 0
+	}
+	if loss, ok := errors.AsType[noticeError](context.Cause(held)); ok {
+		grace = min(grace, loss.Notice())
 	}
 	family.end(grace)
 	return exit{exitLost, fmt.Errorf("the lock %s was lost, so the command was stopped", printable(j.name))}

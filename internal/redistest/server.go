@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -55,34 +56,43 @@ type Server struct {
 	Addr string
 	Port string
 	Dir  string
+	// PublicPort is where other machines reach it. Without a Network that is Port.
+	PublicPort string
+	// Machine is nil without a Network.
+	Machine *Machine
 	// Admin is connected to it as the default user.
 	Admin *redis.Client
 
-	args        []string
-	process     *exec.Cmd
-	reservation net.PacketConn
+	args         []string
+	process      *exec.Cmd
+	reservations []net.PacketConn
 }
 
 // Start starts a server without persistence. args are added to its command line.
-func Start(args ...string) (*Server, error) { return start("", args) }
+func Start(args ...string) (*Server, error) { return start(nil, "", args) }
 
-func start(config string, args []string) (*Server, error) {
+// start starts a Sentinel if config is not empty.
+func start(network *Network, config string, args []string) (*Server, error) {
 	s := &Server{}
-	var err error
-	if s.Port, s.reservation, err = reservePort(); err != nil {
-		return nil, err
-	}
-	if s.Dir, err = os.MkdirTemp("", "remutex-redis-"); err != nil {
-		return nil, errors.Join(err, s.reservation.Close())
-	}
-	s.Addr = "127.0.0.1:" + s.Port
+	port, err := s.reservePort()
+	s.Port, s.PublicPort, s.Addr = strconv.Itoa(port), strconv.Itoa(port), "127.0.0.1:"+strconv.Itoa(port)
 	s.Admin = redis.NewClient(&redis.Options{Addr: s.Addr, DialerRetries: 1, MaxRetries: 1})
+	if err == nil {
+		s.Dir, err = os.MkdirTemp("", "remutex-redis-")
+	}
+	place, sentinel := "bind 127.0.0.1\n", config != ""
+	if err == nil && network != nil {
+		place, err = s.join(network, port, sentinel)
+	}
 	path := filepath.Join(s.Dir, "redis.conf")
-	config = fmt.Sprintf("port %s\nbind 127.0.0.1\ndir %q\nlogfile log\n%s", s.Port, s.Dir, config)
-	if s.args = append([]string{path}, args...); len(args) == 0 || args[0] != "--sentinel" {
+	config = fmt.Sprintf("port %s\n%sdir %q\nlogfile log\n%s", s.Port, place, s.Dir, config)
+	if s.args = append([]string{path}, args...); !sentinel {
 		config += "save \"\"\nrepl-diskless-sync-delay 0\n"
 	}
-	if err = os.WriteFile(path, []byte(config), 0o600); err == nil {
+	if err == nil {
+		err = os.WriteFile(path, []byte(config), 0o600)
+	}
+	if err == nil {
 		err = s.Revive()
 	}
 	if err != nil {
@@ -92,9 +102,38 @@ func start(config string, args []string) (*Server, error) {
 	return s, nil
 }
 
+// Redis 6 calls from the first address that it binds. Later versions must be told.
+var choosesSource = sync.OnceValue(func() bool {
+	version, _ := exec.Command(binary, "--version").Output() // starting it fails too, and says why
+	return !strings.Contains(string(version), " v=6.")
+})
+
+// join puts the server behind the network's relays, and returns the settings for that.
+func (s *Server) join(network *Network, port int, sentinel bool) (string, error) {
+	public, err := s.reservePort()
+	if err != nil {
+		return "", err
+	}
+	s.Machine, s.PublicPort = network.NewMachine(), strconv.Itoa(public)
+	config := fmt.Sprintf("bind %s 127.0.0.1\nprotected-mode no\n", s.Machine.ip)
+	if choosesSource() {
+		config += fmt.Sprintf("bind-source-addr %s\n", s.Machine.ip)
+	}
+	if sentinel {
+		config += fmt.Sprintf("sentinel announce-ip 127.0.0.1\nsentinel announce-port %d\n", public)
+	} else {
+		config += fmt.Sprintf("replica-announce-ip 127.0.0.1\nreplica-announce-port %[1]d\n"+
+			"cluster-announce-ip 127.0.0.1\ncluster-announce-port %[1]d\ncluster-announce-bus-port %[2]d\n", public, public+busOffset)
+	}
+	return config, errors.Join(network.relay(public, port, s.Machine), network.relay(public+busOffset, port+busOffset, s.Machine))
+}
+
+// Public returns the address at which other machines reach the server.
+func (s *Server) Public() string { return "127.0.0.1:" + s.PublicPort }
+
 // reservePort picks a free loopback port below the ephemeral range. Holding its
 // UDP twin keeps other test processes off it, also while its server is down.
-func reservePort() (string, net.PacketConn, error) {
+func reservePort() (int, net.PacketConn, error) {
 	for range 100 {
 		port := 10000 + rand.IntN(busOffset)
 		twin, err := net.ListenPacket("udp", "127.0.0.1:"+strconv.Itoa(port))
@@ -102,11 +141,19 @@ func reservePort() (string, net.PacketConn, error) {
 			continue
 		}
 		if isFree(port) && isFree(port+busOffset) {
-			return strconv.Itoa(port), twin, nil
+			return port, twin, nil
 		}
 		_ = twin.Close()
 	}
-	return "", nil, errors.New("no free port")
+	return 0, nil, errors.New("no free port")
+}
+
+func (s *Server) reservePort() (int, error) {
+	port, twin, err := reservePort()
+	if err == nil {
+		s.reservations = append(s.reservations, twin)
+	}
+	return port, err
 }
 
 func isFree(port int) bool {
@@ -169,7 +216,9 @@ func (s *Server) Thaw() error { return Signal(s.process.Process, "CONT") }
 func (s *Server) Close() {
 	s.Kill()
 	_ = s.Admin.Close()
-	_ = s.reservation.Close()
+	for _, twin := range s.reservations {
+		_ = twin.Close()
+	}
 	_ = os.RemoveAll(s.Dir)
 }
 
@@ -180,13 +229,26 @@ func (s *Server) Info(section, field string) string {
 	return value
 }
 
-// AwaitReplica waits until the server is a primary whose replica acknowledges writes.
-func (s *Server) AwaitReplica() error {
-	return Await("a replica of "+s.Addr, func() bool {
-		return strings.Contains(s.Info("replication", "slave0"), "state=online") &&
-			!strings.Contains(s.Info("replication", "slave0"), "offset=0,")
+// AwaitReplicas waits until the server is a primary with n replicas that acknowledge writes.
+func (s *Server) AwaitReplicas(n int) error {
+	return Await("the replicas of "+s.Addr, func() bool {
+		info := s.Admin.Info(context.Background(), "replication").Val()
+		return strings.Count(info, "state=online") == n && !strings.Contains(info, "offset=0,")
 	})
 }
+
+// Follow makes the server a replica of primary.
+func (s *Server) Follow(primary *Server) error {
+	return s.Admin.Do(context.Background(), "replicaof", "127.0.0.1", primary.PublicPort).Err()
+}
+
+// Promote makes the server a primary.
+func (s *Server) Promote() error {
+	return s.Admin.Do(context.Background(), "replicaof", "no", "one").Err()
+}
+
+// IsPrimary reports whether the server answers, and says that it is a primary.
+func (s *Server) IsPrimary() bool { return s.Info("replication", "role") == "master" }
 
 // Await polls for a state that announces itself in no other way.
 func Await(what string, reached func() bool) error {

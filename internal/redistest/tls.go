@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strconv"
 	"testing"
 )
 
@@ -32,8 +33,9 @@ func RunTLS(t testing.TB) TLSServer {
 	file := filepath.Join(t.TempDir(), "server.pem")
 	check(os.WriteFile(file, append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: borrowed.Certificate().Raw}),
 		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), 0o600))
-	port, reservation, err := reservePort()
+	number, reservation, err := reservePort()
 	check(err)
+	port := strconv.Itoa(number)
 	t.Cleanup(func() { _ = reservation.Close() })
 	Run(t, Start, "--tls-port", port, "--tls-cert-file", file, "--tls-key-file", file, "--tls-auth-clients", "no")
 	return TLSServer{"127.0.0.1:" + port, borrowed.Certificate(), file}

@@ -1,11 +1,13 @@
 package redistest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -13,135 +15,187 @@ import (
 // MasterName is what the Sentinel calls its primary.
 const MasterName = "primary"
 
+// Layout describes a group of servers.
+type Layout struct {
+	// Replicas is how many each primary has.
+	Replicas, Sentinels int
+	// Cluster makes it three shards.
+	Cluster bool
+	// DownAfter is how long a primary may be silent before it is replaced; 1.5 s if zero.
+	DownAfter time.Duration
+	// Wired runs all traffic through a Network. That needs more loopback addresses
+	// than 127.0.0.1, which Linux has.
+	Wired bool
+}
+
+// Common layouts.
+var (
+	StartPair              = Layout{Replicas: 1}.Start
+	StartSentinel          = Layout{Replicas: 1, Sentinels: 1}.Start
+	StartCluster           = Layout{Cluster: true}.Start
+	StartReplicatedCluster = Layout{Cluster: true, Replicas: 1}.Start
+)
+
+const shards = 3
+
 // Group is servers that work together.
 type Group struct {
-	// Servers hold data. The first half of a replicated group start as primaries.
-	Servers []*Server
-	// Sentinel is nil unless the group came from StartSentinel.
-	Sentinel *Server
+	Layout
+	// Servers hold data. Those that start as primaries come first.
+	Servers       []*Server
+	SentinelNodes []*Server
+	// Network is nil unless the layout is wired.
+	Network *Network
+
+	args []string
 }
 
-// Close stops them all.
-func (g *Group) Close() {
-	for _, s := range g.Servers {
-		s.Close()
+// Start starts the servers, with args on their command lines, and waits until they work together.
+func (l Layout) Start(args ...string) (*Group, error) {
+	l.DownAfter = cmp.Or(l.DownAfter, 1500*time.Millisecond)
+	// Pings carry the replication offset forward, which shows that a link works.
+	g, size := &Group{Layout: l, args: []string{"--repl-ping-replica-period", "1"}}, 1+l.Replicas
+	if l.Wired {
+		g.Network = newNetwork()
 	}
-	if g.Sentinel != nil {
-		g.Sentinel.Close()
+	connect := g.replicate
+	if l.Cluster {
+		size, connect = size*shards, g.formCluster
+		g.args = append(g.args, "--cluster-enabled", "yes", "--cluster-node-timeout", fmt.Sprint(l.DownAfter.Milliseconds()),
+			"--cluster-require-full-coverage", "no", "--cluster-allow-replica-migration", "no", "--cluster-replica-validity-factor", "0")
 	}
-}
-
-// Addrs returns the addresses of Servers.
-func (g *Group) Addrs() []string {
-	var addrs []string
-	for _, s := range g.Servers {
-		addrs = append(addrs, s.Addr)
+	g.args = append(g.args, args...)
+	var err error
+	for len(g.Servers) < size && err == nil {
+		_, err = g.AddServer()
 	}
-	return addrs
-}
-
-func startGroup(size int, args []string, connect func(*Group) error) (*Group, error) {
-	g := &Group{}
-	for range size {
-		// Pings carry the replication offset forward, which shows that a link works.
-		s, err := Start(append([]string{"--repl-ping-replica-period", "1"}, args...)...)
-		if err != nil {
-			g.Close()
-			return nil, err
-		}
-		g.Servers = append(g.Servers, s)
+	if err == nil {
+		err = connect()
 	}
-	if err := connect(g); err != nil {
+	if err != nil {
 		g.Close()
 		return nil, err
 	}
 	return g, nil
 }
 
-// StartPair starts a primary and its replica.
-func StartPair(args ...string) (*Group, error) { return startGroup(2, args, replicate) }
+// AddServer starts one more server like the others, and connects it to none.
+func (g *Group) AddServer(args ...string) (*Server, error) {
+	s, err := start(g.Network, "", slices.Concat(g.args, args))
+	if err == nil {
+		g.Servers = append(g.Servers, s)
+	}
+	return s, err
+}
 
-func replicate(g *Group) error {
-	err := g.Servers[1].Admin.Do(context.Background(), "replicaof", "127.0.0.1", g.Servers[0].Port).Err()
-	if err != nil {
+// Close stops them all.
+func (g *Group) Close() {
+	for _, s := range slices.Concat(g.Servers, g.SentinelNodes) {
+		s.Close()
+	}
+	if g.Network != nil {
+		g.Network.close()
+	}
+}
+
+// Addrs returns the public addresses of Servers.
+func (g *Group) Addrs() []string { return publicAddrs(g.Servers) }
+
+// SentinelAddrs returns those of SentinelNodes.
+func (g *Group) SentinelAddrs() []string { return publicAddrs(g.SentinelNodes) }
+
+func publicAddrs(servers []*Server) (addrs []string) {
+	for _, s := range servers {
+		addrs = append(addrs, s.Public())
+	}
+	return addrs
+}
+
+// Options returns those of a client of the whole group.
+func (g *Group) Options() *redis.UniversalOptions {
+	switch {
+	case g.Cluster:
+		return &redis.UniversalOptions{Addrs: g.Addrs(), IsClusterMode: true}
+	case g.Sentinels > 0:
+		return &redis.UniversalOptions{Addrs: g.SentinelAddrs(), MasterName: MasterName}
+	}
+	return &redis.UniversalOptions{Addrs: g.Addrs()[:1]}
+}
+
+func (g *Group) replicate() (err error) {
+	for _, replica := range g.Servers[1:] {
+		err = errors.Join(err, replica.Follow(g.Servers[0]))
+	}
+	if err = errors.Join(err, g.Servers[0].AwaitReplicas(g.Replicas)); err != nil || g.Sentinels == 0 {
 		return err
 	}
-	return g.Servers[0].AwaitReplica()
-}
-
-// StartSentinel starts a pair and one Sentinel, which fails over after a second.
-func StartSentinel(args ...string) (*Group, error) {
-	return startGroup(2, args, func(g *Group) (err error) {
-		if err := replicate(g); err != nil {
+	config := fmt.Sprintf("sentinel monitor %[1]s 127.0.0.1 %[2]s %[3]d\nsentinel down-after-milliseconds %[1]s %[4]d\n"+
+		"sentinel failover-timeout %[1]s 3000\n", MasterName, g.Servers[0].PublicPort, g.Sentinels/2+1, g.DownAfter.Milliseconds())
+	for range g.Sentinels {
+		sentinel, err := start(g.Network, config, []string{"--sentinel"})
+		if err != nil {
 			return err
 		}
-		config := fmt.Sprintf("sentinel monitor %[1]s 127.0.0.1 %[2]s 1\n"+
-			"sentinel down-after-milliseconds %[1]s 1000\nsentinel failover-timeout %[1]s 2000\n", MasterName, g.Servers[0].Port)
-		if g.Sentinel, err = start(config, []string{"--sentinel"}); err != nil {
-			return err
-		}
-		_, err = g.AwaitSentinel()
-		return err
-	})
+		g.SentinelNodes = append(g.SentinelNodes, sentinel)
+	}
+	_, err = g.AwaitSentinels()
+	return err
 }
 
-// AwaitSentinel waits until the Sentinel could fail over, and returns its primary.
-func (g *Group) AwaitSentinel() (primary *Server, err error) {
-	sentinel := redis.NewSentinelClient(&redis.Options{Addr: g.Sentinel.Addr})
-	defer func() { err = errors.Join(err, sentinel.Close()) }()
-	err = Await("the Sentinel", func() bool {
-		master := sentinel.Master(context.Background(), MasterName).Val()
-		replicas := sentinel.Replicas(context.Background(), MasterName).Val()
-		i := slices.IndexFunc(g.Servers, func(s *Server) bool { return s.Port == master["port"] })
-		if i < 0 || master["flags"] != "master" || len(replicas) != 1 {
-			return false
-		}
-		primary = g.Servers[i]
-		r := replicas[0]
-		return r["flags"] == "slave" && r["master-link-status"] == "ok" && r["master-port"] == primary.Port
+// AwaitSentinels waits until all Sentinels agree and could fail over, and returns their primary.
+func (g *Group) AwaitSentinels() (primary *Server, err error) {
+	err = Await("the Sentinels", func() bool {
+		primary = g.primaryOf(g.SentinelNodes[0])
+		return primary != nil && !slices.ContainsFunc(g.SentinelNodes[1:], func(s *Server) bool { return g.primaryOf(s) != primary })
 	})
 	if err != nil {
 		return nil, err
 	}
-	return primary, primary.AwaitReplica()
+	return primary, primary.AwaitReplicas(g.Replicas)
 }
 
-const shards = 3
-
-// StartCluster starts three primaries.
-func StartCluster(args ...string) (*Group, error) { return startCluster(shards, args) }
-
-// StartReplicatedCluster starts three primaries with a replica each.
-func StartReplicatedCluster(args ...string) (*Group, error) { return startCluster(2*shards, args) }
-
-func startCluster(size int, args []string) (*Group, error) {
-	args = append([]string{
-		"--cluster-enabled", "yes", "--cluster-node-timeout", "1500", "--cluster-require-full-coverage", "no",
-		"--cluster-allow-replica-migration", "no", "--cluster-replica-validity-factor", "0",
-	}, args...)
-	return startGroup(size, args, func(g *Group) error {
-		ctx := context.Background()
-		var err error
-		for i, s := range g.Servers {
-			err = errors.Join(err, s.Admin.Do(ctx, "cluster", "set-config-epoch", i+1).Err())
-			if i < shards {
-				err = errors.Join(err, s.Admin.ClusterAddSlotsRange(ctx, i*16384/shards, (i+1)*16384/shards-1).Err())
-			}
-			for _, earlier := range g.Servers[:i] {
-				err = errors.Join(err, s.Admin.ClusterMeet(ctx, "127.0.0.1", earlier.Port).Err())
-			}
+// primaryOf returns the primary that sentinel names, or nil unless it finds all in order.
+func (g *Group) primaryOf(sentinel *Server) *Server {
+	ctx := context.Background()
+	master, replicas := redis.NewMapStringStringCmd(ctx, "sentinel", "master", MasterName),
+		redis.NewMapStringStringSliceCmd(ctx, "sentinel", "replicas", MasterName)
+	if errors.Join(sentinel.Admin.Process(ctx, master), sentinel.Admin.Process(ctx, replicas)) != nil {
+		return nil
+	}
+	m := master.Val()
+	i := slices.IndexFunc(g.Servers, func(s *Server) bool { return s.PublicPort == m["port"] })
+	if i < 0 || m["flags"] != "master" || m["num-other-sentinels"] != fmt.Sprint(g.Sentinels-1) || len(replicas.Val()) != g.Replicas {
+		return nil
+	}
+	for _, r := range replicas.Val() {
+		if r["flags"] != "slave" || r["master-link-status"] != "ok" || r["master-port"] != m["port"] {
+			return nil
 		}
-		for i, replica := range g.Servers[shards:] {
-			id := g.Servers[i].NodeID()
-			err = errors.Join(err, Await("a node to meet its primary", func() bool {
-				return replica.Admin.ClusterReplicate(ctx, id).Err() == nil
-			}))
+	}
+	return g.Servers[i]
+}
+
+func (g *Group) formCluster() (err error) {
+	ctx := context.Background()
+	for i, s := range g.Servers {
+		err = errors.Join(err, s.Admin.Do(ctx, "cluster", "set-config-epoch", i+1).Err())
+		if i < shards {
+			err = errors.Join(err, s.Admin.ClusterAddSlotsRange(ctx, i*16384/shards, (i+1)*16384/shards-1).Err())
 		}
-		if err != nil {
-			return err
+		for _, earlier := range g.Servers[:i] {
+			err = errors.Join(err, s.Admin.ClusterMeet(ctx, "127.0.0.1", earlier.PublicPort).Err())
 		}
-		return g.AwaitCluster()
-	})
+	}
+	for i, replica := range g.Servers[shards:] {
+		id := g.Servers[i%shards].NodeID()
+		err = errors.Join(err, Await("a node to meet its primary", func() bool {
+			return replica.Admin.ClusterReplicate(ctx, id).Err() == nil
+		}))
+	}
+	if err != nil {
+		return err
+	}
+	return g.AwaitCluster()
 }
 
 // NodeID returns the server's id in its Cluster.
@@ -172,8 +226,8 @@ func (g *Group) AwaitCluster() error {
 		return len(slices.Compact(views)) == 1
 	})
 	for _, s := range g.Servers {
-		if err == nil && len(g.Servers) > shards && s.Info("replication", "role") == "master" {
-			err = s.AwaitReplica()
+		if err == nil && s.IsPrimary() {
+			err = s.AwaitReplicas(g.Replicas)
 		}
 	}
 	return err
@@ -188,7 +242,7 @@ func (g *Group) Shard(key string) (slot int, primary, replica *Server) {
 		}
 	}
 	for _, s := range g.Servers {
-		if primary != nil && s.Info("replication", "master_port") == primary.Port {
+		if primary != nil && s.Info("replication", "master_port") == primary.PublicPort {
 			replica = s
 		}
 	}
@@ -201,7 +255,7 @@ func (g *Group) MoveSlot(key string, step func()) error {
 	ctx := context.Background()
 	slot, from, _ := g.Shard(key)
 	others := slices.DeleteFunc(slices.Clone(g.Servers), func(s *Server) bool {
-		return s == from || s.Info("replication", "role") != "master"
+		return s == from || !s.IsPrimary()
 	})
 	to := others[0]
 	err := errors.Join(

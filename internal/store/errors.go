@@ -19,11 +19,11 @@ var (
 )
 
 var (
-	errGrace = errors.New("the server may have forgotten locks in a restart, failover or eviction, " +
-		"and grants none until their holders have been told")
-	errStale = errors.New("the server keeps changing")
-	errPlain = errors.New("the server is part of a Cluster: use a cluster client")
-	errReply = errors.New("unexpected reply from the lock script")
+	errBacklog = errors.New("the server has not answered the requests before this one")
+	errSharded = errors.New("the server wants each call's keys in one slot")
+	errStale   = errors.New("the server keeps changing")
+	errPlain   = errors.New("the server is part of a Cluster: use a cluster client")
+	errReply   = errors.New("unexpected reply from the lock script")
 )
 
 // permanent marks a failure that retrying cannot mend.
@@ -43,7 +43,20 @@ func IsClosed(err error) bool { return errors.Is(err, redis.ErrClosed) }
 // NeverSent reports whether err shows that the request did not leave.
 func NeverSent(err error) bool {
 	op, ok := errors.AsType[*net.OpError](err)
-	return ok && op.Op == "dial"
+	return ok && op.Op == "dial" || errors.Is(err, errBacklog)
+}
+
+// IsRefusal reports whether err says that the lock is not, or no longer, the caller's.
+func IsRefusal(err error) bool { return errors.Is(err, ErrNotOwner) || errors.Is(err, ErrRevoked) }
+
+func isRedirect(err error) bool {
+	return redis.HasErrorPrefix(err, "MOVED ") || redis.HasErrorPrefix(err, "ASK ")
+}
+
+// isAnswer reports whether the server was heard from, be it with an error.
+func isAnswer(err error) bool {
+	_, reply := errors.AsType[redis.Error](err)
+	return err == nil || reply
 }
 
 // scriptError is one operation's error inside a call that went through.

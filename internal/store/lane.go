@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex/internal/server"
 )
 
 const (
@@ -20,20 +22,39 @@ const (
 	maxFlights = 8
 	// stallAfter is the headway of a lane that has that many.
 	stallAfter = 100 * time.Millisecond
+	// A lane that has had no answer for silentAfter may be using dead connections.
+	// It then sends a request each silentHeadway, every other one on a new
+	// connection, and has up to maxHungFlights under way.
+	silentAfter    = 400 * time.Millisecond
+	silentHeadway  = 250 * time.Millisecond
+	maxHungFlights = 64
+	// maxQueueTime is how long an operation may wait in its lane. Its sender may have given up.
+	maxQueueTime = 5 * time.Second
 	// maxFlightOps bounds one request, which is a pipeline of script calls.
 	maxFlightOps = 1024
 	// workerIdle is about how long a goroutine waits for more work.
 	workerIdle = time.Second
 )
 
-// laneKey says which operations can share a request. Renewals have lanes of
-// their own, so that no crowd of waiters can delay them.
+// class keeps apart the operations that must not delay each other: no crowd of
+// waiters holds up a renewal, and no wait for a replica that lags holds up anything.
+type class uint8
+
+const (
+	ordinary class = iota
+	renewals
+	checks
+	probes
+)
+
+// laneKey says which operations can share a request.
 type laneKey struct {
-	node     string
-	primary  *redis.Client // nil unless the store picks the node itself
-	prefix   string
-	acks     int
-	renewals bool
+	node    string
+	primary *redis.Client // nil unless the store picks the node itself
+	prefix  string
+	acks    int
+	grace   time.Duration
+	class   class
 }
 
 type lane struct {
@@ -42,8 +63,13 @@ type lane struct {
 	flights  int
 	boarding bool // a worker is on its way to take the queue
 	departed Instant
+	// silentAt is when the lane counts as silent, unless an answer comes; zero if none is awaited.
+	silentAt Instant
+	fresh    bool // the latest request did without the pool
 	timer    *time.Timer
 }
+
+func (l *lane) silent(now Instant) bool { return l.silentAt != 0 && now >= l.silentAt }
 
 type lanes struct {
 	mu    sync.Mutex
@@ -64,7 +90,7 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 		l = &lane{laneKey: key}
 		s.lanes.byKey[key] = l
 	}
-	l.queue = append(l.queue, op)
+	l.queue, op.queued = append(l.queue, op), l.departed
 	s.dispatchLocked(l)
 }
 
@@ -74,14 +100,19 @@ func (s *Store) dispatchLocked(l *lane) {
 	if l.boarding || len(l.queue) == 0 {
 		return
 	}
-	if l.flights >= maxFlights || len(l.queue) < fullBatch*l.flights {
-		next := l.departed + headway
-		if l.flights >= maxFlights {
-			next = l.departed + stallAfter
+	if l.flights > 0 {
+		now, next := s.Now(), l.departed
+		switch {
+		case l.silent(now):
+			next += silentHeadway
+		case l.flights >= maxFlights:
+			next += stallAfter
+		case len(l.queue) < fullBatch*l.flights:
+			next += headway
 		}
-		if wait := next - s.Now(); wait > 0 {
+		if next > now {
 			if l.timer == nil {
-				l.timer = time.AfterFunc(wait, func() { s.redispatch(l) })
+				l.timer = time.AfterFunc(next-now, func() { s.redispatch(l) })
 			}
 			return
 		}
@@ -134,23 +165,49 @@ func (s *Store) serve(l *lane) {
 	defer s.lanes.mu.Unlock()
 	l.boarding = false
 	for len(l.queue) > 0 && !l.boarding {
-		n := min(len(l.queue), maxFlightOps)
-		ops := l.queue[:n:n]
-		l.queue = l.queue[n:]
-		l.departed = s.Now()
-		if l.timer != nil {
-			l.timer.Stop()
-			l.timer = nil
-		}
+		t, ops, overdue := l.departLocked(s.Now())
 		s.dispatchLocked(l)
 		s.lanes.mu.Unlock()
-		s.fly(trip{laneKey: l.laneKey}, ops)
+		for _, op := range overdue {
+			s.finish(op, errBacklog)
+		}
+		answered := len(ops) > 0 && s.fly(t, ops)
 		if len(ops) > 1 {
 			runtime.Gosched() // those just answered fill the next request
 		}
-		s.lanes.mu.Lock()
+		if s.lanes.mu.Lock(); answered {
+			l.silentAt = 0
+		}
 	}
 	if l.flights--; l.flights == 0 {
 		delete(s.lanes.byKey, l.laneKey)
 	}
+}
+
+// departLocked takes the next request's operations from the queue, and those
+// that have waited too long. That bounds the queue however long an outage lasts.
+func (l *lane) departLocked(now Instant) (t trip, ops, overdue []*Op) {
+	late := 0
+	for late < len(l.queue) && (l.flights > maxHungFlights || l.queue[late].queued != 0 && now-l.queue[late].queued > maxQueueTime) {
+		late++
+	}
+	end := min(len(l.queue), late+maxFlightOps)
+	overdue, ops, l.queue = l.queue[:late], l.queue[late:end:end], l.queue[end:]
+
+	l.fresh, l.departed = l.silent(now) && !l.fresh, now
+	if l.silentAt == 0 {
+		if l.silentAt = now + silentAfter; l.class == probes {
+			l.silentAt += server.AckTimeout
+		}
+	}
+	if l.timer != nil {
+		l.timer.Stop()
+		l.timer = nil
+	}
+	t = trip{laneKey: l.laneKey, fresh: l.fresh}
+	for _, op := range ops {
+		op.leave()
+		t.fresh, t.survey = t.fresh || op.fresh, t.survey || op.survey
+	}
+	return t, ops, overdue
 }

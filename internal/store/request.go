@@ -3,32 +3,33 @@ package store
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"strconv"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex/internal/server"
 )
 
-const (
-	// maxCallOps keeps one script call from blocking Redis for long.
-	maxCallOps = 128
-	// ackTimeout is how long a request waits for replicas.
-	ackTimeout = 500 * time.Millisecond
-)
+// maxCallOps keeps one script call from blocking Redis for long.
+const maxCallOps = 128
 
 // request is one round trip to one node: script calls, then perhaps a WAIT.
 type request struct {
 	trip
 	belief
 	calls    []*call
-	sent     Instant       // no later than the write to the connection
 	ttl      time.Duration // the longest among the operations
 	sharded  bool
 	releases bool
-	replicas int // how many must acknowledge a grant or a renewal
 	wait     *redis.IntCmd
+	patient  bool // it waits for as long as any request does
+
+	// From the replies.
+	checked      bool          // a script found the belief true
+	longest      time.Duration // the longest TTL lately in use
+	evictedSince bool          // a ledger was closed by an eviction
 }
 
 // call is one run of a script.
@@ -48,7 +49,7 @@ type shape struct {
 	ttl        int64
 	sent       Instant
 	manyFences bool
-	// ARGV[4] of a release, if its lease is older than this run of the server.
+	// ARGV[4] of a release, if another server last confirmed its lease.
 	lastFence int64
 }
 
@@ -59,57 +60,51 @@ type once struct{ *redis.SliceCmd }
 
 func (once) NoRetry() bool { return true }
 
-func (s *Store) newRequest(t trip, ops []*Op) *request {
-	r := &request{trip: t, sent: s.Now(), sharded: s.sharded.Load(), replicas: t.acks}
-	r.belief = s.servers.believe(t.node, t.acks, r.sent)
+func (s *Store) newRequest(conn *connection, b belief, ops []*Op) *request {
+	r := &request{trip: conn.trip, belief: b, sharded: s.sharded.Load()}
 	// A trip may outlive the belief that it was chosen under, and guards need the ledger.
-	r.bare = t.bare && r.policy == ""
-	if t.acks == AutoAcks {
-		r.replicas = flag(r.replicated)
-	}
-	ops = slices.DeleteFunc(ops, func(op *Op) bool { return s.holdBack(r, op) })
-	grants := false
+	r.bare = r.bare && r.Policy == ""
+	writes, timeout := r.class == probes, conn.ackTimeout()
+	shortest := 8 * timeout
 	for _, op := range ops {
+		if op.onlyChecks() {
+			continue
+		}
 		r.ttl = max(r.ttl, op.TTL)
 		r.releases = r.releases || op.Kind == Release
-		grants = grants || op.Kind == Acquire || op.Kind == Renew
+		writes = writes || op.Kind == Acquire || op.Kind == Renew
+		if op.Kind == Renew && r.plan.CountsUnacknowledged() {
+			shortest = min(shortest, op.TTL) // waiting must not use up the lease
+		}
 	}
-	if grants && r.replicas > 0 {
-		r.wait = redis.NewIntCmd(s.ctx, "wait", r.replicas, ackTimeout.Milliseconds())
+	if writes && r.plan.Wait > 0 {
+		r.wait, r.patient = redis.NewIntCmd(s.ctx, "wait", r.plan.Wait, millis(shortest/8)), shortest/8 == timeout
 	}
 	r.calls = r.group(ops)
 	var loaded [kinds]bool
-	policy, header := any(r.policy), any(r.header())
+	policy, header := any(r.Policy), any(r.header())
 	for _, c := range r.calls {
-		args := make([]any, 0, 8+2*len(c.ops))
-		if script := &s.scripts[c.kind]; t.load && !loaded[c.kind] {
+		locks := c.ops
+		if c.kind == Check {
+			locks = nil
+		}
+		args := make([]any, 0, 8+2*len(locks))
+		if script := &s.scripts[c.kind]; r.load && !loaded[c.kind] {
 			args, loaded[c.kind] = append(args, "eval", script.Source), true
 		} else {
 			args = append(args, "evalsha", script.SHA)
 		}
-		args = append(args, len(c.ops)+1, s.ledgerOf(r, c))
-		for _, op := range c.ops {
+		args = append(args, len(locks)+1, s.ledgerOf(r, c))
+		for _, op := range locks {
 			args = append(args, op.Key)
 		}
 		args = append(args, policy, header, c.ms, c.detail())
-		for _, op := range c.ops {
+		for _, op := range locks {
 			args = append(args, r.argOf(op))
 		}
 		c.cmd = redis.NewSliceCmd(s.ctx, args...)
 	}
 	return r
-}
-
-// holdBack refuses an acquire until its own TTL has passed since the server
-// forgot its locks. A former holder of that lock probably had the same TTL,
-// even if this client never heard of it.
-func (s *Store) holdBack(r *request, op *Op) bool {
-	if op.Kind != Acquire || r.forgot == 0 || r.sent >= r.forgot+op.TTL {
-		return false
-	}
-	op.Result = Result{Opens: r.forgot + op.TTL - r.sent}
-	s.finish(op, errGrace)
-	return true
 }
 
 // group splits ops into calls. Releases go first, so that a process that
@@ -147,29 +142,41 @@ func (s *Store) ledgerOf(r *request, c *call) string {
 
 // header is ARGV[2] of lua/server.lua.
 func (r *request) header() string {
-	var uptime time.Duration
-	if r.run != none {
-		uptime = r.sent - r.boot
+	const none = "-"
+	b := append(make([]byte, 0, 128), cmp.Or(r.History, none)...)
+	b = appendInts(append(b, ' '), int64(r.Followers))
+	b = append(append(append(b, ' '), cmp.Or(r.Run, none)...), ' ')
+	if r.Run == "" || r.sharded {
+		b = append(b, none...)
+	} else {
+		b = appendInts(b, int64(r.stamp))
 	}
-	b := append(make([]byte, 0, 128), r.history...)
-	b = appendInts(append(b, ' '), int64(flag(r.replicated)), int64(flag(r.recheck)))
-	b = append(append(append(b, ' '), r.run...), ' ')
-	return string(appendInts(b, max(0, uptime.Milliseconds()), millis(r.ttl), millis(r.heardOf), millis(r.closeFor)))
+	b = append(appendInts(append(b, ' '), millis(r.ttl)), ' ', digit(r.replicated), digit(r.recheck), digit(r.closed))
+	if r.opens != 0 || r.evictions != 0 {
+		b = appendInts(append(b, ' '), int64(r.opens), r.evictions, int64(r.evictionsBy))
+	}
+	return string(b)
 }
+
+// onlyChecks is also true of an acquire on a closed server. That finds out whether
+// the server is still the same, and tells its ledger of the closure.
+func (op *Op) onlyChecks() bool { return op.Kind == Check || op.closure.Cause != 0 }
 
 // shapeOf works out op's arguments; its Lua file describes them.
 func (r *request) shapeOf(op *Op) shape {
-	sh := shape{kind: op.Kind, ms: millis(max(op.TTL, op.Keep))}
+	sh := shape{kind: op.Kind, ms: millis(max(r.plan.Expiry(op.TTL), op.Keep))}
 	if r.sharded {
 		sh.slot = slotOf(op.Key)
 	}
 	switch {
+	case op.onlyChecks():
+		sh.kind, sh.ms = Check, int64(flag(r.wait != nil && r.class == probes))
 	case op.Kind == Acquire && op.Queue:
 		sh.ttl, sh.manyFences = millis(op.TTL), op.ManyFences
 		// A message cannot prove that replicas have a grant, and a hand-over does
 		// not start a minimum hold. Without sent, it only wakes the waiter.
-		if r.replicas == 0 && op.Keep == 0 {
-			sh.sent = r.sent
+		if r.plan.Replicas == 0 && op.Keep == 0 {
+			sh.sent = r.plan.Sent
 		}
 	case op.Kind == Release:
 		if sh.ms = millis(op.Keep); r.survived(op) {
@@ -200,50 +207,47 @@ func (r *request) argOf(op *Op) string {
 	return string(append(append(b, ' '), op.Token...))
 }
 
-// survived reports whether op's lease is older than this run of the server.
+// survived reports whether op's lease was last confirmed before this server took over its node.
 func (r *request) survived(op *Op) bool {
-	return op.Lease.Heard != 0 && op.Lease.Heard < r.met && r.run != none
+	return op.Lease.Heard != 0 && op.Lease.Heard < r.met && r.Run != ""
 }
 
-func (r *request) exec(ctx context.Context, pipe redis.Pipeliner) {
-	// Queueing never fails, and each command keeps its own error.
-	for _, c := range r.calls {
-		if r.asking {
-			pipe.Do(ctx, "asking")
+// exec sends r, and leaves each command with its reply or an error.
+func (r *request) exec(conn *connection) {
+	err := conn.send(r.calls[0].ops[0].Key, r.wait != nil && (r.sharded || r.Run == ""), func(ctx context.Context, pipe redis.Pipeliner) {
+		// Queueing never fails.
+		for _, c := range r.calls {
+			if r.asking {
+				pipe.Do(ctx, "asking")
+			}
+			if r.releases {
+				_ = pipe.Process(ctx, once{c.cmd})
+			} else {
+				_ = pipe.Process(ctx, c.cmd)
+			}
 		}
-		if r.releases {
-			_ = pipe.Process(ctx, once{c.cmd})
-		} else {
-			_ = pipe.Process(ctx, c.cmd)
+		if r.wait != nil {
+			_ = pipe.Process(ctx, r.wait)
 		}
-	}
-	if r.wait != nil {
-		_ = pipe.Process(ctx, r.wait)
-	}
-	if _, err := pipe.Exec(ctx); err != nil {
-		r.fail(err)
-	}
-}
-
-// fail gives err to the calls that have neither a reply nor an error.
-func (r *request) fail(err error) {
+	})
 	for _, c := range r.calls {
-		if c.cmd.Err() == nil && c.cmd.Val() == nil {
+		if err != nil && c.cmd.Err() == nil && c.cmd.Val() == nil {
 			c.cmd.SetErr(err)
 		}
 	}
 }
 
-// unacknowledged returns why r's grants and renewals do not count, if they don't.
-func (r *request) unacknowledged() error {
-	if r.wait == nil {
-		return nil
+// judgeLocked returns what r's grants and renewals are worth.
+func (r *request) judgeLocked(now Instant) server.Trust {
+	var acked int64
+	if r.wait != nil {
+		var err error
+		if acked, err = r.wait.Result(); err != nil {
+			// So it fails on a primary that has just learnt that it was replaced.
+			return server.Trust{GrantErr: err, RenewalErr: err}
+		}
 	}
-	n, err := r.wait.Result()
-	if err == nil && n < int64(r.replicas) {
-		return fmt.Errorf("%d of %d replicas acknowledged the lease within %v", n, r.replicas, ackTimeout)
-	}
-	return err
+	return r.belief.primary.Judge(r.plan, int(acked), r.patient, now)
 }
 
 func appendInts(b []byte, numbers ...int64) []byte {
@@ -270,3 +274,5 @@ func flag(b bool) int {
 	}
 	return 0
 }
+
+func digit(b bool) byte { return '0' + byte(flag(b)) }

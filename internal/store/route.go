@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/redis/go-redis/v9"
@@ -27,9 +28,11 @@ func (s *Store) plain() bool {
 	return ok
 }
 
-// trip is a way to send operations. All but the lane's are answers to a refusal.
+// trip is a way to send operations. Most of its options answer a refusal.
 type trip struct {
 	laneKey
+	fresh      bool // on a new connection
+	survey     bool // after a survey of the server
 	load       bool // send the script's source
 	alone      bool // one call for each operation
 	bare       bool // without the ledger
@@ -46,36 +49,49 @@ func (s *Store) route(op *Op) {
 }
 
 func (s *Store) routeNow(op *Op) {
-	key := laneKey{prefix: op.Prefix, acks: op.Acks, renewals: op.Kind == Renew}
-	switch {
-	case s.cluster != nil:
-		primary, err := s.cluster.MasterForKey(context.Background(), op.Key)
-		if err != nil {
-			s.routed.Store(false)
-			s.cluster.ReloadState(s.ctx)
-			s.spawn(func() { s.finish(op, err) })
-			return
-		}
-		s.routed.Store(true)
-		key.node, key.primary = primary.Options().Addr, primary
-	case s.sharded.Load():
-		// A wrapper hides the nodes, so each slot counts as one.
-		key.node = strconv.Itoa(int(slotOf(op.Key)))
+	key, err := s.laneOf(op)
+	if err != nil {
+		s.spawn(func() { s.finish(op, err) })
+		return
 	}
 	op.primary = key.primary
 	s.enqueue(key, op)
 }
 
-// fly sends ops in one round trip, answers those that ran, and sends the rest
-// again in the way that their refusal asks for.
-func (s *Store) fly(t trip, ops []*Op) {
-	var again map[trip][]*Op
-	r := s.newRequest(t, ops)
-	if len(r.calls) > 0 {
-		s.send(r)
+func (s *Store) laneOf(op *Op) (laneKey, error) {
+	key := laneKey{prefix: op.Prefix, acks: op.Acks, grace: op.Grace}
+	switch {
+	case op.Kind == Renew:
+		key.class = renewals
+	case op.probe:
+		key.class = probes
+	case op.Kind == Check:
+		key.class = checks
 	}
+	switch {
+	case s.cluster != nil:
+		primary, err := s.cluster.MasterForKey(context.Background(), op.Key)
+		if s.routed.Store(err == nil); err != nil {
+			s.cluster.ReloadState(s.ctx)
+			return key, err
+		}
+		key.node, key.primary = primary.Options().Addr, primary
+	case s.sharded.Load():
+		// A wrapper hides the nodes, so each slot counts as one.
+		key.node = strconv.Itoa(int(slotOf(op.Key)))
+	}
+	return key, nil
+}
+
+// fly sends ops in one round trip, answers those that ran, and sends the rest
+// again in the way that their refusal asks for. It reports whether the server answered.
+func (s *Store) fly(t trip, ops []*Op) bool {
+	r, err := s.roundTrip(t, ops)
+	if s.cluster != nil && (t.fresh || err != nil && !mentions(err, "NOSCRIPT", "CROSSSLOT")) {
+		s.cluster.ReloadState(s.ctx) // the slot map may be out of date
+	}
+	var again map[trip][]*Op
 	for _, c := range r.calls {
-		s.decode(r, c)
 		for _, op := range c.ops {
 			if op.Err == nil {
 				s.finish(op, nil)
@@ -91,7 +107,7 @@ func (s *Store) fly(t trip, ops []*Op) {
 					again = map[trip][]*Op{}
 				}
 				again[next] = append(again[next], op)
-			case redis.HasErrorPrefix(op.Err, "CROSSSLOT"):
+			case errors.Is(op.Err, errSharded), redis.HasErrorPrefix(op.Err, "CROSSSLOT"):
 				// The server says whether it is a Cluster, not the client's type.
 				s.sharded.Store(true)
 				s.route(op)
@@ -107,76 +123,80 @@ func (s *Store) fly(t trip, ops []*Op) {
 	for next, ops := range again {
 		s.fly(next, ops)
 	}
+	return isAnswer(err)
+}
+
+// roundTrip sets the result of each of ops, and returns the first error of a whole call.
+func (s *Store) roundTrip(t trip, ops []*Op) (*request, error) {
+	conn := s.connect(t, slices.ContainsFunc(ops, func(op *Op) bool { return op.Kind == Release }))
+	defer conn.close()
+	b, current := s.nodes.believe(t, ops, s.Now())
+	// Most releases need no knowledge of the server, and say so if they do.
+	if t.survey || !current && slices.ContainsFunc(ops, func(op *Op) bool { return op.Kind != Release && op.Kind != Inspect }) {
+		if err := s.survey(conn, ops[0].Key); err != nil {
+			return s.unsent(t, b, ops, err), err
+		}
+		b, _ = s.nodes.believe(t, ops, s.Now())
+	}
+	if b.Cluster && (!s.sharded.Load() || t.node == "") {
+		return s.unsent(t, b, ops, errSharded), nil
+	}
+	r := s.newRequest(conn, b, ops)
+	r.exec(conn)
+	var err error
+	for _, c := range r.calls {
+		r.decode(c, s.Now)
+		err = cmp.Or(err, c.cmd.Err())
+	}
+	s.conclude(r)
+	return r, err
+}
+
+// unsent returns a request whose operations have failed with the error of its
+// survey. A redirect concerns only the slot of the first; the others start again.
+func (s *Store) unsent(t trip, b belief, ops []*Op, err error) *request {
+	for _, op := range ops {
+		op.Result = Result{Err: err}
+	}
+	if isRedirect(err) && s.cluster != nil {
+		slot := slotOf(ops[0].Key)
+		ops = slices.DeleteFunc(ops, func(op *Op) bool {
+			elsewhere := slotOf(op.Key) != slot
+			if elsewhere {
+				s.route(op)
+			}
+			return elsewhere
+		})
+	}
+	return &request{trip: t, belief: b, calls: []*call{{ops: ops}}}
 }
 
 // detour returns the trip that gets op past its error, if there is one. Each of
 // these errors means that op did not run.
 func (s *Store) detour(r *request, c *call, op *Op) (trip, bool) {
 	t := r.trip
-	t.load = false
+	t.load, t.survey = false, false
 	moved, isMoved := redis.IsMovedError(op.Err)
 	asked, isAsk := redis.IsAskError(op.Err)
 	migrating := redis.IsTryAgainError(op.Err)
 	switch {
 	case errors.Is(op.Err, errStale):
+		t.survey = true
 	case redis.HasErrorPrefix(op.Err, "NOSCRIPT"):
 		t.load = true
 	case (isMoved || isAsk) && s.cluster != nil:
 		t.node, t.redirected, t.asking = cmp.Or(moved, asked), true, isAsk
-	case migrating && !t.bare && op.Kind != Acquire && r.policy == "":
+	case migrating && !t.bare && op.Kind != Acquire && op.Kind != Check && r.Policy == "":
 		// The lock and the ledger are on two nodes. A grant must wait for both,
 		// and so must a lease whose guard has to be kept up.
 		t.alone, t.bare, t.redirected, t.asking = true, true, false, false
 		if t.primary != nil {
 			t.node = t.primary.Options().Addr
 		}
-	case len(c.ops) > 1 && c.cmd.Err() != nil && isDenied(op.Err):
+	case len(c.ops) > 1 && c.cmd != nil && c.cmd.Err() != nil && isDenied(op.Err):
 		t.alone = true // one denied key refuses the whole call
 	default:
 		return t, false
 	}
 	return t, true
-}
-
-// send runs r's commands on one connection to r's node.
-func (s *Store) send(r *request) {
-	ctx := s.ctx
-	if ctx.Err() != nil || r.releases {
-		ctx = context.Background() // Close lets releases finish
-	}
-	switch {
-	case r.redirected:
-		options := *r.primary.Options()
-		options.Addr, options.MinIdleConns, options.PushNotificationProcessor = r.node, 0, nil
-		target := redis.NewClient(&options)
-		r.exec(ctx, target.Pipeline())
-		_ = target.Close() // the replies are in
-	case r.primary != nil:
-		r.exec(ctx, r.primary.Pipeline())
-	case r.wait == nil || s.plain() || r.standalone:
-		r.exec(ctx, s.rdb.Pipeline())
-	default:
-		// A wrapper may hide a Cluster, whose pipeline would send WAIT to any
-		// node. Watch is its only way to one connection of the right one.
-		err := s.rdb.Watch(ctx, func(tx *redis.Tx) error {
-			r.exec(ctx, tx.Pipeline())
-			return nil
-		}, r.calls[0].ops[0].Key)
-		if err != nil {
-			r.fail(err)
-		}
-	}
-	if s.cluster != nil && r.misrouted() {
-		s.cluster.ReloadState(ctx)
-	}
-}
-
-// misrouted reports a sign that the cluster client's slot map is out of date.
-func (r *request) misrouted() bool {
-	for _, c := range r.calls {
-		if err := c.cmd.Err(); err != nil && !mentions(err, "NOSCRIPT", "CROSSSLOT") {
-			return true
-		}
-	}
-	return false
 }

@@ -12,7 +12,7 @@ var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`
 // names match the glob pattern. go-redis's iterator visits every shard.
 func (s *Store) Scan(ctx context.Context, prefix, pattern string) iter.Seq2[string, error] {
 	return func(yield func(string, error) bool) {
-		if s.plain() && field(s.rdb.Info(ctx, "cluster").Val(), "cluster_enabled") == "1" {
+		if s.plain() && strings.Contains(s.rdb.Info(ctx, "cluster").Val(), "cluster_enabled:1") {
 			yield("", permanent{errPlain}) // rather than one shard's keys
 			return
 		}

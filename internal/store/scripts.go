@@ -15,11 +15,13 @@ type Scripts [kinds]struct{ Source, SHA string }
 func LoadScripts(files fs.FS) *Scripts {
 	var scripts Scripts
 	for kind, names := range [kinds]string{
-		Acquire: "common server ledger guard fence queue acquire batch",
-		Renew:   "common server ledger guard restore renew batch",
-		Release: "release_plain common server ledger guard fence queue restore release batch",
-		Revoke:  "common server ledger guard fence queue revoke batch",
-		Inspect: "common inspect batch",
+		Acquire:    "common server ledger guard fence queue acquire batch",
+		Renew:      "common server ledger guard restore renew batch",
+		Release:    "release_plain common server ledger guard fence queue restore release batch",
+		Revoke:     "common server ledger guard fence queue revoke batch",
+		Inspect:    "common inspect batch",
+		Check:      "common server ledger check",
+		surveyKind: "common survey",
 	} {
 		var joined []byte
 		for name := range strings.FieldsSeq(names) {

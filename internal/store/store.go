@@ -1,6 +1,6 @@
 // Package store runs lock operations on Redis. It is the only code that calls
 // go-redis, and it hides batching, Cluster routing, replica acknowledgement and
-// restarts from its callers.
+// restarts from its callers. What they mean for a lock is decided by internal/server.
 //
 // An operation may run twice, late, or not at all, whatever its result says.
 // The scripts are written for that.
@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex/internal/server"
 )
 
 // Kind selects an operation.
@@ -25,15 +27,20 @@ const (
 	Acquire
 	Revoke
 	Inspect
+	Check      // of the server, and of the ledger that Key belongs to
+	surveyKind // the store's own
 	kinds
 )
 
 // Instant is a time on a Store's monotonic clock. Zero means none, so the
 // clock starts just past it.
-type Instant = time.Duration
+type Instant = server.Instant
 
-// AutoAcks asks for one replica's acknowledgement while a replica is online.
-const AutoAcks = -1
+// The defaults of Op.Acks and Op.Grace.
+const (
+	AutoAcks  = server.AutoAcks
+	AutoGrace = server.AutoGrace
+)
 
 // Op is one request about one lock, and then its answer.
 type Op struct {
@@ -42,6 +49,7 @@ type Op struct {
 	Key    string
 	Token  string
 	Acks   int
+	Grace  time.Duration
 	TTL    time.Duration
 	// Keep is a minimum hold, or what remains of one.
 	Keep time.Duration
@@ -51,15 +59,24 @@ type Op struct {
 	// ManyFences asks for a range of tokens even if the lock is free.
 	ManyFences bool
 	// Lease is what a Renew writes, and what a Renew or Release needs to give
-	// the holder its lock back after a restart.
+	// the holder its lock back after a restart or a failover.
 	Lease LeaseState
 
+	// Unsent, if set, counts the operation from Submit until it leaves. While it
+	// waits, a second one like it would only lengthen the queue.
+	Unsent *atomic.Int32
 	// Done is called once with the answer, on one of the store's goroutines.
 	Done Receiver
 	Result
 
+	// A Check may also wait for the replicas, survey the server first, set Status,
+	// or do without the pool.
+	probe, survey, describe, fresh bool
+
 	detours int
-	primary *redis.Client // of its lane
+	primary *redis.Client  // of its lane
+	queued  Instant        // roughly; zero if its lane was idle
+	closure server.Closure // that keeps an Acquire from being tried
 }
 
 // LeaseState is the holder's view of its lease.
@@ -75,7 +92,8 @@ type Receiver interface{ Receive(*Op) }
 
 // Result is the answer to an Op.
 type Result struct {
-	// Err is nil, ErrBusy, ErrNotOwner, ErrRevoked, ErrForeign, or a failure.
+	// Err is nil, ErrBusy, ErrNotOwner, ErrRevoked, ErrForeign, a
+	// [server.Closure], or a failure.
 	Err error
 	// Grant is set by an Acquire or a Renew that succeeded.
 	Grant Grant
@@ -85,12 +103,18 @@ type Result struct {
 	HeldFor time.Duration
 	// Holder is set by an Inspect that succeeded.
 	Holder *Holder
+	// Status is set by a StatusOp that succeeded.
+	Status *Status
+
+	evicted Instant // from a Check: no earlier than its ledger's latest eviction
 }
 
 // Grant says that Redis keeps everybody else out for Lease from Start, at least.
 type Grant struct {
 	Start Instant
 	Lease time.Duration
+	// Short says that Lease is less than the TTL because a replica may lack the lock.
+	Short bool
 	// The fencing tokens that the lease may use. A renewal has none.
 	FirstFence, LastFence int64
 }
@@ -123,11 +147,14 @@ type Store struct {
 	worked     atomic.Bool // a script has run
 	routed     atomic.Bool // the cluster client has its slot map
 	sharded    atomic.Bool // the server wants each call's keys in one slot
+	sighted    atomic.Bool // a server has answered INFO, so there is something to watch
 
-	lanes   lanes
-	servers servers
-	ledgers ledgers
-	wakeups wakeups
+	lanes         lanes
+	nodes         nodes
+	watch         watch
+	ledgers       ledgers
+	wakeups       wakeups
+	subscriptions subscriptions
 
 	warned sync.Map
 }
@@ -139,13 +166,18 @@ func New(rdb redis.UniversalClient, scripts *Scripts, warn func(msg string, err 
 	s.cluster, _ = rdb.(clusterClient)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.lanes.init()
+	s.nodes.byName, s.nodes.active = map[string]*node{}, map[*primary]struct{}{}
+	s.watch.ledgers, s.watch.poked = map[ledgerID]*Watched{}, make(chan struct{}, 1)
+	s.wakeups.waiters, s.subscriptions.until = map[string]Waiter{}, map[subscription]Instant{}
 	return s
 }
 
 // Submit sends op, soon and without blocking.
 func (s *Store) Submit(op Op) {
 	pooled := opPool.Get().(*Op)
-	*pooled = op
+	if *pooled = op; op.Unsent != nil {
+		op.Unsent.Add(1)
+	}
 	s.route(pooled)
 }
 
@@ -175,7 +207,15 @@ func (s *Store) warnOnce(msg string, err error) {
 	}
 }
 
+func (op *Op) leave() {
+	if op.Unsent != nil {
+		op.Unsent.Add(-1)
+		op.Unsent = nil
+	}
+}
+
 func (s *Store) finish(op *Op, err error) {
+	op.leave()
 	op.Err = s.classify(err)
 	op.Done.Receive(op)
 	*op = Op{}

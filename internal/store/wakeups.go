@@ -2,13 +2,12 @@ package store
 
 import (
 	"context"
-	"errors"
 	"maps"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -17,9 +16,6 @@ import (
 const (
 	// listenFor is how long a subscription outlasts the latest Listen.
 	listenFor = 2500 * time.Millisecond
-	// quietFor is the silence after which a subscription is pinged, and after
-	// twice which it is replaced.
-	quietFor = time.Second
 	// deniedFor is how long a refused subscription is not tried again.
 	deniedFor = time.Minute
 )
@@ -33,28 +29,23 @@ type Waiter interface {
 }
 
 // wakeups delivers the messages of lua/queue.lua. There is one subscription for
-// each source in use, however many names are awaited.
+// each prefix and node in use, however many names are awaited.
 type wakeups struct {
 	mu          sync.Mutex
 	waiters     map[string]Waiter
-	wanted      map[source]time.Time // the latest Listen, while subscribed
-	deniedUntil time.Time
+	deniedUntil atomic.Int64 // an Instant
 }
 
-// source is where messages come from. In a Cluster each reaches every node, but
-// over a bus that can take 40 ms, so the store listens where the lock is.
-type source struct {
-	prefix  string
-	primary *redis.Client // nil unless the store picks the node itself
+// wakeFeed is this client's channel under one prefix.
+type wakeFeed struct {
+	*Store
+	prefix string
 }
 
 // Expect sends w the messages for token until Forget.
 func (s *Store) Expect(token string, w Waiter) {
 	s.wakeups.mu.Lock()
 	defer s.wakeups.mu.Unlock()
-	if s.wakeups.waiters == nil {
-		s.wakeups.waiters, s.wakeups.wanted = map[string]Waiter{}, map[source]time.Time{}
-	}
 	s.wakeups.waiters[token] = w
 }
 
@@ -68,88 +59,35 @@ func (s *Store) Forget(token string) {
 // Listen keeps the subscription for op's lock up for a few seconds more, and
 // reports false if the server denies it. It comes after an Expect.
 func (s *Store) Listen(op *Op) bool {
-	from := source{op.Prefix, op.primary}
-	s.wakeups.mu.Lock()
-	defer s.wakeups.mu.Unlock()
-	now := time.Now()
-	if now.Before(s.wakeups.deniedUntil) {
-		return false
+	f := wakeFeed{s, op.Prefix}
+	allowed := f.needed()
+	if allowed {
+		s.keepUp(subscription{f, op.primary}, listenFor)
 	}
-	if _, running := s.wakeups.wanted[from]; !running {
-		s.spawn(func() { s.listen(from) })
-	}
-	s.wakeups.wanted[from] = now
-	return true
+	return allowed
 }
 
-func (s *Store) listen(from source) {
-	for s.keepListening(from) {
-		err := s.subscribe(from)
-		if err == nil {
-			return
-		}
-		if IsPermanent(s.classify(err)) && !errors.Is(err, redis.ErrClosed) {
-			s.wakeups.mu.Lock()
-			s.wakeups.deniedUntil = time.Now().Add(deniedFor)
-			s.wakeups.mu.Unlock()
-			s.warnOnce("remutex: pub/sub is not available, so waiters poll and hand-overs are slower", err)
-			s.wakeAll()
-			continue
-		}
-		select {
-		case <-time.After(stallAfter):
-		case <-s.ctx.Done():
-		}
-	}
+func (f wakeFeed) open(ctx context.Context, rdb redis.UniversalClient) *redis.PubSub {
+	return rdb.Subscribe(ctx, f.prefix+"wake:"+f.id)
 }
 
-// keepListening reports whether anybody still waits for from. Once it has
-// said no, the next Listen starts a new listener.
-func (s *Store) keepListening(from source) bool {
-	s.wakeups.mu.Lock()
-	defer s.wakeups.mu.Unlock()
-	now := time.Now()
-	if s.ctx.Err() == nil && now.Sub(s.wakeups.wanted[from]) < listenFor && !now.Before(s.wakeups.deniedUntil) {
-		return true
-	}
-	delete(s.wakeups.wanted, from)
-	return false
+func (wakeFeed) quiet() time.Duration { return time.Second }
+
+func (f wakeFeed) subscribed() { f.wakeAll() }
+
+func (f wakeFeed) denied(err error) {
+	f.wakeups.deniedUntil.Store(int64(f.Now() + deniedFor))
+	f.warnOnce("remutex: pub/sub is not available, so waiters poll and hand-overs are slower", err)
+	f.wakeAll()
 }
 
-// subscribe delivers messages until the connection fails, or returns nil when
-// nobody waits any more.
-func (s *Store) subscribe(from source) error {
-	rdb := s.rdb
-	if from.primary != nil {
-		rdb = from.primary
-	}
-	sub := rdb.Subscribe(s.ctx, from.prefix+"wake:"+s.id)
-	hangUp := func() { _ = sub.Close() } // fails only when closed already
-	defer hangUp()
-	defer context.AfterFunc(s.ctx, hangUp)()
-	for pinged := false; ; {
-		received, err := sub.ReceiveTimeout(s.ctx, quietFor)
-		switch received := received.(type) {
-		case *redis.Message:
-			s.deliver(received.Payload)
-		case *redis.Subscription:
-			s.wakeAll() // what was published before now is lost
-		}
-		// go-redis's own health check never waits for the answer.
-		ping := errors.Is(err, os.ErrDeadlineExceeded) && !pinged
-		if pinged = ping; ping {
-			err = sub.Ping(s.ctx)
-		}
-		if err != nil {
-			return err
-		}
-		if !s.keepListening(from) {
-			return nil
-		}
-	}
+func (f wakeFeed) needed() bool {
+	until := Instant(f.wakeups.deniedUntil.Load())
+	return until == 0 || f.Now() >= until
 }
 
-func (s *Store) deliver(message string) {
+func (f wakeFeed) deliver(message string) {
+	s := f.Store
 	words := strings.Split(message, " ")
 	s.wakeups.mu.Lock()
 	w := s.wakeups.waiters[words[0]]

@@ -1,0 +1,167 @@
+package faulttest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/redistest"
+)
+
+// hidden is a wrapper that shows nothing of the client inside.
+type hidden struct{ redis.UniversalClient }
+
+func (r *rig) restartEmpty(s *redistest.Server) {
+	s.Kill()
+	r.ok(errors.Join(s.DropSnapshot(), s.Revive()))
+}
+
+func TestARestartCostsNoHoldAndLetsNobodyIn(t *testing.T) {
+	type restart struct {
+		layout   redistest.Layout
+		snapshot bool
+		args     []string
+	}
+	each(t, map[string]restart{
+		"empty":                  {layout: alone},
+		"from an older snapshot": {layout: alone, snapshot: true},
+		"from its AOF":           {layout: alone, args: []string{"--appendonly", "yes"}},
+		"under Sentinel":         {layout: watched},
+		"in a Cluster":           {layout: cluster},
+	}, func(t *testing.T, c restart) {
+		const ttl = 8 * time.Second
+		r := start(t, c.layout, c.args...)
+		primary, _ := r.shard("{n}")
+		p, earlier := r.process(remutex.WithTTL(ttl)), r.process(remutex.WithTTL(ttl)).hold("{n}")
+		if c.snapshot {
+			r.ok(primary.Admin.Save(ctx).Err()) // with another holder in it
+		}
+		earlier.keptAndUnlocked()
+		h := p.hold("{n}")
+		r.ok(primary.Restart())
+		// They are new, so they cannot know of the restart, and one has a shorter TTL.
+		waiters := []*waiter{h.rival(r.process(remutex.WithTTL(ttl))), h.rival(r.process(remutex.WithTTL(2 * time.Second)))}
+		r.within(ttl+time.Second, func() { r.process(remutex.WithTTL(ttl)).visit("{n}free") }) // the uptime is in whole seconds
+		h.keptAndUnlocked()
+		for range waiters {
+			select {
+			case err := <-waiters[0].result:
+				r.ok(errors.Join(err, waiters[0].hold.mu.UnlockContext(ctx)))
+			case err := <-waiters[1].result:
+				r.ok(errors.Join(err, waiters[1].hold.mu.UnlockContext(ctx)))
+			}
+		}
+	})
+}
+
+func TestAHolderReclaimsThousandsOfLocksInTime(t *testing.T) {
+	each(t, map[string]redistest.Layout{"alone": alone, "Cluster": cluster}, func(t *testing.T, layout redistest.Layout) {
+		r := start(t, layout)
+		p := r.process()
+		holds := make([]*hold, 2000)
+		done := make(chan error)
+		for i := range holds {
+			go func() {
+				var err error
+				holds[i], err = p.lock(ctx, fmt.Sprint(i))
+				done <- err
+			}()
+		}
+		for range holds {
+			r.ok(<-done)
+		}
+		before := r.Servers[0].Admin.Keys(ctx, "remutex:[0-9]*").Val()
+		r.restartEmpty(r.Servers[0])
+		r.within(4*time.Second, func() { // a Cluster node refuses scripts for its first 2 s
+			r.eventually("the locks", func() bool { return len(r.Servers[0].Admin.Keys(ctx, "remutex:[0-9]*").Val()) == len(before) })
+		})
+		for _, h := range holds {
+			r.ok(context.Cause(h.ctx))
+		}
+	})
+}
+
+func TestAHolderThatCannotReachARestartedServerIsToldFirst(t *testing.T) {
+	const ttl = 5 * time.Second
+	each(t, map[string]func(*rig) *process{
+		"the rival knew the server": func(r *rig) *process {
+			p := r.process(remutex.WithTTL(time.Second))
+			p.visit("other")
+			return p
+		},
+		"the rival has a restart grace": func(r *rig) *process { return r.process(remutex.WithRestartGrace(ttl)) },
+	}, func(t *testing.T, newRival func(*rig) *process) {
+		r := start(t, alone)
+		h := r.process(remutex.WithTTL(ttl)).hold("n")
+		rival := newRival(r)
+		r.Network.Cut(h.machine)
+		r.restartEmpty(r.Servers[0])
+		h.rival(rival).enters()
+	})
+}
+
+func TestSomebodyElsesTTLClosesARestartedServerForThirtySecondsAtMost(t *testing.T) {
+	r := start(t, alone)
+	p := r.process(remutex.WithTTL(time.Second))
+	p.visit("daily", remutex.WithTTL(24*time.Hour))
+	r.ok(r.Servers[0].Admin.Save(ctx).Err())
+	r.ok(r.Servers[0].Restart())
+	for _, p := range []*process{r.process(), p} {
+		status := p.status()
+		r.that(status.ClosedFor > 25*time.Second && status.ClosedFor <= 30*time.Second, "got %+v", status)
+		_, err := p.try("n")
+		r.that(errors.Is(err, remutex.ErrUnavailable), "got %v", err)
+		for _, part := range []string{"in a restart", "for another 2", "WithRestartGrace"} { // why, how long, which setting
+			r.that(strings.Contains(strings.Replace(err.Error(), "another 30s", "another 29s", 1), part), "no %q in %q", part, err)
+		}
+	}
+	r.that(r.process(remutex.WithTTL(time.Hour)).status().ClosedFor > 59*time.Minute, "its own TTL is not waited for")
+	r.within(0, func() { r.process(remutex.WithRestartGrace(0)).visit("n") })
+	if *withSlow {
+		r.within(30*time.Second, func() { p.visit("n") })
+	}
+}
+
+func TestANewServerIsWaitedForOnce(t *testing.T) {
+	each(t, map[string]redistest.Layout{"alone": alone, "Cluster": cluster}, func(t *testing.T, layout redistest.Layout) {
+		r := start(t, layout)
+		r.within(0, func() { r.process(remutex.WithRestartGrace(0)).visit("{n}") })
+		r.that(r.process().status().ClosedFor > 0, "it is open at once")
+		r.within(2500*time.Millisecond, func() {
+			for i := range 20 {
+				got, err := r.process().try(fmt.Sprint(i))
+				r.that(got, "got %v", err)
+			}
+		})
+
+		for _, flush := range []string{"flushall", "flushdb"} {
+			old := r.process()
+			old.visit("n")
+			for _, s := range r.Servers {
+				r.ok(s.Admin.Do(ctx, flush).Err())
+			}
+			r.within(0, func() { r.process().visit("n"); old.visit("n") })
+		}
+	})
+}
+
+func TestASlotThatHasMovedIsNotWaitedFor(t *testing.T) {
+	r := start(t, cluster)
+	old := r.process()
+	old.status() // meets every node
+	for _, name := range []string{"{a}", "{b}", "{c}", "{" + ledger + "}"} {
+		old.visit(name)
+	}
+	for _, name := range []string{"{a}", "{" + ledger + "}"} { // the second takes a node's record along
+		h := old.hold(name + "held")
+		r.ok(r.MoveSlot("remutex:"+name, func() {}))
+		r.within(0, func() { r.process().visit(name); old.visit(name); r.process().visit("{b}") })
+		h.keptAndUnlocked()
+	}
+}

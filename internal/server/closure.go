@@ -1,0 +1,156 @@
+package server
+
+import (
+	"fmt"
+	"time"
+)
+
+const (
+	// ReclaimTime is how long holders have to put their locks back on a server
+	// that may have lost them. lua/ledger.lua has the same for an evicted ledger.
+	ReclaimTime = 2 * time.Second
+	// PromotionTime outlasts every short lease of the old primary, even one that
+	// it granted as late as it could.
+	PromotionTime = ShortLease + overlapTime
+	// overlapTime is how long a primary may go on after its replica was promoted.
+	overlapTime = 4 * time.Second
+	// othersTTL is the most that a client waits for a TTL other than its own.
+	othersTTL = 30 * time.Second
+	// pauseTime is how long a primary grants nothing after it loses a replica, in
+	// case that one was promoted. Holders may have moved there, and their locks
+	// here expire. See also [Plan.Expiry].
+	pauseTime = 3500 * time.Millisecond
+	// askAgain is the length given to a closure whose end is not known.
+	askAgain = 200 * time.Millisecond
+)
+
+// The values of a [Caller] that leave the choice to this package.
+const (
+	AutoAcks  = -1
+	AutoGrace = -1
+)
+
+// Caller is the settings of a lock that decide how long it waits.
+type Caller struct {
+	TTL   time.Duration
+	Grace time.Duration
+	Acks  int
+}
+
+// Cause is why a server is closed.
+type Cause uint8
+
+// The causes. The last two are found by the scripts.
+const (
+	Started Cause = iota + 1
+	Restarted
+	Grace
+	Promoted
+	ReplicaLags
+	Unconfirmed
+	Evicted
+	ClosedByOther
+)
+
+var explanations = [...]string{
+	Started:   "it started a moment ago, and holders from before a restart must be able to reclaim their locks (WithRestartGrace sets this wait)",
+	Restarted: "it lost its locks in a restart, and their leases must run out (the wait is a TTL; WithRestartGrace replaces it)",
+	Grace:     "it has not been up for the time that WithRestartGrace asks for",
+	Promoted:  "it was promoted from a replica, and leases that it never received must run out (no setting shortens this wait)",
+	ReplicaLags: "a replica stopped keeping up and may have been promoted " +
+		"(with WithReplicaAcks, a fixed number of acknowledgements decides instead)",
+	Unconfirmed: "a replica is not keeping up, and too few Sentinels confirm that this server is still the primary " +
+		"(with WithReplicaAcks, a fixed number of acknowledgements decides instead)",
+	Evicted: "it may have evicted locks, and their holders must be able to reclaim them " +
+		"(a maxmemory-policy other than allkeys-* avoids this wait)",
+	ClosedByOther: "another client found that it may have lost locks (that client's WithTTL sets this wait)",
+}
+
+// Closure is a time in which a server grants no lock. The zero Closure is none.
+type Closure struct {
+	Cause Cause
+	Left  time.Duration
+}
+
+// Why explains the cause, and names the setting that governs it.
+func (c Closure) Why() string { return explanations[c.Cause] }
+
+func (c Closure) Error() string {
+	if c.Cause == Unconfirmed {
+		return "the server grants no lock until that changes: " + c.Why()
+	}
+	return fmt.Sprintf("the server grants no lock for another %v: %s", c.Left.Round(time.Millisecond), c.Why())
+}
+
+// Closure returns the longest closure that keeps c from being granted a lock now.
+func (s *Server) Closure(c Caller, now Instant) Closure {
+	if s.facts.Run == "" {
+		return Closure{}
+	}
+	if opens, cause := s.opens(c); opens > s.clock(now) {
+		return Closure{cause, opens.sub(s.clock(now))}
+	}
+	if c.Acks == AutoAcks && s.Lagging(now) && !s.inOfficeAt(now-pauseTime, now) {
+		return Closure{Unconfirmed, askAgain}
+	}
+	return Closure{}
+}
+
+// Opens returns when the server opens for a client with default settings and the
+// shortest TTL, or zero if it has. Ledgers show that to clients that read no record.
+func (s *Server) Opens(now Instant) Time {
+	if s.record.Closed > s.clock(now) {
+		return s.record.Closed
+	}
+	return 0
+}
+
+func (s *Server) opens(c Caller) (opens Time, cause Cause) {
+	r := &s.record
+	closeUntil := func(t Time, why Cause) {
+		if t > opens {
+			opens, cause = t, why
+		}
+	}
+	longest := time.Duration(r.LongestMS) * time.Millisecond
+	switch {
+	case c.Grace == 0:
+	case c.Grace != AutoGrace:
+		closeUntil(max(r.Boot, r.Forgot).add(c.Grace), Grace)
+	default:
+		if r.Forgot != 0 {
+			closeUntil(r.Forgot.add(max(c.TTL, min(longest, othersTTL))), Restarted)
+		}
+		// An empty server cannot show that it has restarted, so any young one may have.
+		if !r.Settled && r.Seen.sub(r.Boot) < max(c.TTL, longest, othersTTL) {
+			closeUntil(r.Seen.add(ReclaimTime), Started)
+		}
+	}
+	if !r.Settled && r.Parent != "" {
+		closeUntil(r.Seen.add(PromotionTime), Promoted)
+	}
+	if r.LagBegan != 0 && c.Acks == AutoAcks && !s.facts.Cluster {
+		closeUntil(r.LagBegan.add(pauseTime), ReplicaLags)
+	}
+	return opens, cause
+}
+
+// settles is when the closures that count from the first sight of the server end.
+func (r *Record) settles() Time {
+	if r.Parent != "" {
+		return r.Seen.add(PromotionTime)
+	}
+	return r.Seen.add(ReclaimTime)
+}
+
+// followClosure notes the end of the first closure, and keeps a clock that was
+// set back by an hour from closing the server for that hour.
+func (s *Server) followClosure(now Time) {
+	r := &s.record
+	r.Boot, r.Seen, r.Forgot, r.LagBegan = min(r.Boot, now), min(r.Seen, now), min(r.Forgot, now), min(r.LagBegan, now)
+	r.Settled = r.Settled || now >= r.settles()
+	r.Closed = min(r.Closed, now.add(othersTTL))
+	if opens, _ := s.opens(Caller{Grace: AutoGrace, Acks: AutoAcks}); opens > now {
+		r.Closed = max(r.Closed, opens)
+	}
+}

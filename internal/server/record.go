@@ -1,0 +1,113 @@
+package server
+
+import "time"
+
+// Record is what all clients together know of one primary. It is kept in a
+// ledger on that primary, so that a process that has just started knows as much
+// as an old one, and one that slept does not take old news for new.
+// docs/data-format.md describes each field.
+type Record struct {
+	Run    string `json:"run"`
+	Parent string `json:"parent,omitempty"`
+	// Stamp rises with each change.
+	Stamp Time `json:"stamp"`
+
+	// Its start. These only ever move toward the earliest date and the longest closure.
+	Boot      Time  `json:"boot"`
+	Seen      Time  `json:"seen"`
+	Inherited bool  `json:"inherited,omitempty"`
+	Forgot    Time  `json:"forgot,omitempty"`
+	LongestMS int64 `json:"longest_ms,omitempty"`
+	Settled   bool  `json:"settled,omitempty"`
+	// Closed is the latest end of a closure that has been written to any ledger.
+	Closed Time `json:"closed,omitempty"`
+
+	// Its replicas; see replicas.go.
+	Replicas   int    `json:"replicas,omitempty"`
+	Addresses  string `json:"addresses,omitempty"`
+	Syncs      int64  `json:"syncs,omitempty"`
+	FewerSince Time   `json:"fewer_since,omitempty"`
+	LagBegan   Time   `json:"lag_began,omitempty"`
+	LagSeen    Time   `json:"lag_seen,omitempty"`
+
+	// Its Sentinels; see sentinels.go.
+	Sentinels      int  `json:"sentinels,omitempty"`
+	Listeners      int  `json:"listeners,omitempty"`
+	ListenersSince Time `json:"listeners_since,omitempty"`
+
+	// The server had evicted this many keys by then.
+	Evictions   int64 `json:"evictions,omitempty"`
+	EvictionsBy Time  `json:"evictions_by,omitempty"`
+}
+
+// describes reports whether r is about the server of f. Redis drops its second
+// replication id after an hour without replicas, which is no new promotion.
+func (r *Record) describes(f *Facts) bool {
+	return r.Run != "" && r.Run == f.Run && (f.Parent == "" || f.Parent == r.Parent)
+}
+
+// firstRecord judges a server of which its ledger has no record.
+func firstRecord(rep Report) Record {
+	r := Record{Run: rep.Run, Parent: rep.Parent, Stamp: rep.Now, Boot: rep.Boot, Seen: rep.Now, Settled: rep.Settled, Syncs: rep.Syncs}
+	if rep.Settled {
+		r.Seen = rep.Boot
+	}
+	if rep.HadReplica {
+		r.Replicas = 1 // one may have left a moment ago
+	}
+	old := rep.Record
+	r.Inherited = old.Run != "" || rep.GrantRun != "" && rep.GrantRun != rep.Run
+	// In a Cluster another node's ledger also arrives with its slot, which loses nothing.
+	moved := rep.Cluster && (rep.StartedEmpty || max(old.Stamp, rep.GrantedAt) > rep.Boot)
+	switch {
+	case rep.Promoted():
+		r.Replicas = max(r.Replicas, old.Replicas)
+	case r.Inherited && !moved:
+		r.forget(r.Boot, rep.Longest) // loaded from disk, without what was granted after the last save
+	}
+	return r
+}
+
+// forget records proof that the server had lost its locks by at.
+func (r *Record) forget(at Time, longest time.Duration) {
+	r.Forgot, r.LongestMS = earliest(r.Forgot, at), max(r.LongestMS, longest.Milliseconds())
+}
+
+// merge joins the client's record with the one that a ledger holds.
+func merge(mine, theirs Record, f *Facts) Record {
+	if !theirs.describes(f) {
+		return mine
+	}
+	r := theirs
+	if mine.Stamp > theirs.Stamp {
+		r = mine
+	}
+	r.Parent = max(mine.Parent, theirs.Parent) // one may be empty; see describes
+	r.Boot, r.Seen = min(mine.Boot, theirs.Boot), min(mine.Seen, theirs.Seen)
+	r.Forgot, r.LongestMS = earliest(mine.Forgot, theirs.Forgot), max(mine.LongestMS, theirs.LongestMS)
+	r.Closed = max(mine.Closed, theirs.Closed)
+	r.Inherited, r.Settled = mine.Inherited || theirs.Inherited, mine.Settled || theirs.Settled
+	return r
+}
+
+func (r *Record) stampIfChanged(before Record, now Time) {
+	if *r != before {
+		r.Stamp = max(now, r.Stamp+1)
+	}
+}
+
+// followEvictions dates the count of evicted keys. A ledger that is found
+// missing while the count is still the same was gone by that date, so a Cluster
+// waits once for all its slots. A single server has one ledger, and no need of it.
+func (r *Record) followEvictions(rep Report) {
+	if rep.Cluster && rep.EvictsAnyKey() && r.Evictions != rep.Evictions {
+		r.Evictions, r.EvictionsBy = rep.Evictions, rep.Now
+	}
+}
+
+func earliest(a, b Time) Time {
+	if a == 0 || b == 0 {
+		return max(a, b)
+	}
+	return min(a, b)
+}

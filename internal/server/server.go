@@ -1,0 +1,156 @@
+// Package server decides what may have happened to a Redis primary, and what
+// follows for its locks. It does no I/O and reads no clock: the store tells it
+// what Redis said, and when.
+//
+// Three rules keep a lock from having two holders when Redis forgets it:
+//
+//  1. Holders watch. The store checks each server on which it holds a lock, and
+//     after a change renews every lock there, which puts it back.
+//  2. A server that may have forgotten locks is closed: it grants none for a
+//     while. The first client to notice writes a [Record] on the server, so that
+//     all clients wait for the same moment. See record.go and closure.go.
+//  3. A write that some replica may lack counts as a short lease, which the
+//     closure after a promotion outlasts. See replicas.go and sentinels.go.
+package server
+
+import "time"
+
+// Instant is a time on the client's monotonic clock. Zero means none.
+type Instant = time.Duration
+
+// Time is a time on the server's clock, in microseconds. Zero means none.
+type Time int64
+
+func (t Time) add(d time.Duration) Time { return t + Time(d.Microseconds()) }
+func (t Time) sub(u Time) time.Duration { return time.Duration(t-u) * time.Microsecond }
+
+// Report is one reading of a server and of one of its ledgers.
+type Report struct {
+	Facts
+	Now Time
+	// Sentinels is how many connections listen to the Sentinels' channel, or
+	// negative if the server would not say.
+	Sentinels int
+	// Record is what the ledger held, perhaps about an earlier server; zero if nothing.
+	Record Record
+	// GrantRun is the run in which the ledger last saw a grant, and GrantedAt when.
+	GrantRun  string
+	GrantedAt Time
+	// Longest is the longest TTL that the ledger shows to have been in use.
+	Longest time.Duration
+	// Settled says that some client has seen this server outlive its first
+	// closure, although the ledger has lost the record of it.
+	Settled bool
+
+	Sent, Received Instant
+}
+
+// OnRecord reports whether the ledger's record is about this server.
+func (r *Report) OnRecord() bool { return r.Record.describes(&r.Facts) }
+
+// Server is one client's knowledge of one primary, from its start or promotion
+// to its end or demotion. It is not safe for concurrent use.
+type Server struct {
+	facts  *Facts // replaced, never changed
+	record Record
+
+	// The latest report, which also ties the server's clock to the client's.
+	now            Time
+	sent, received Instant
+	// heard is when the latest request was sent that this server answered.
+	heard Instant
+
+	replicas  replicaState
+	sentinels sentinelState
+}
+
+// Meet starts the knowledge of the server that gave r. earlier is the server
+// that had these locks before it, if the client knew one, and longest the
+// longest TTL that the client has lately heard of. Call Learn next.
+func Meet(r Report, earlier *Server, longest time.Duration) *Server {
+	s := &Server{facts: &r.Facts}
+	if r.Run == "" {
+		return s
+	}
+	if s.record = r.Record; !r.OnRecord() {
+		s.record = firstRecord(r)
+	}
+	if earlier == nil || earlier.facts.Run == "" {
+		return s
+	}
+	promoted := r.Promoted() && r.Parent == earlier.facts.History
+	restarted := !r.Promoted() && r.Boot > r.Now.add(earlier.heard-r.Received)
+	if promoted || restarted {
+		// No replica of this server can have been promoted before that moment either.
+		s.sentinels.inOffice = earlier.sentinels.inOffice
+	}
+	before := s.record
+	switch {
+	case restarted:
+		s.record.forget(s.record.Boot, longest)
+	case !promoted && !r.Cluster && !s.record.Inherited:
+		// Another server answers here, without the data. In a Cluster that is a slot that has moved.
+		s.record.forget(s.record.Seen, longest)
+	}
+	s.record.stampIfChanged(before, r.Now)
+	return s
+}
+
+// Is reports whether f describes this server, and not its successor.
+func (s *Server) Is(f *Facts) bool {
+	return f.Run == "" && s.facts.Run == "" || s.record.describes(f)
+}
+
+// Learn takes in a report of this server. The ledger that it came from is up to
+// date if it holds [Server.Record] afterwards.
+func (s *Server) Learn(r Report) {
+	if r.Run == "" {
+		return
+	}
+	s.record = merge(s.record, r.Record, &r.Facts)
+	if r.Sent >= s.sent { // or else a later report has overtaken it
+		s.facts, s.now, s.sent, s.received = &r.Facts, r.Now, r.Sent, r.Received
+		s.Heard(r.Sent)
+		before := s.record
+		s.followSentinels(r)
+		s.followReplicas(r)
+		s.record.followEvictions(r)
+		s.followClosure(r.Now)
+		s.record.stampIfChanged(before, r.Now)
+	}
+	if s.record != r.Record && s.record.Stamp <= r.Record.Stamp {
+		s.record.Stamp = r.Record.Stamp + 1 // or other clients would not see that it has changed
+	}
+}
+
+// Heard records that the server answered a request that was sent at sent.
+func (s *Server) Heard(sent Instant) { s.heard = max(s.heard, sent) }
+
+// LastHeard returns the latest time given to Heard.
+func (s *Server) LastHeard() Instant { return s.heard }
+
+// Surveyed returns when the latest report was asked for.
+func (s *Server) Surveyed() Instant { return s.sent }
+
+// Facts returns what the latest report said. The caller must not change it.
+func (s *Server) Facts() *Facts { return s.facts }
+
+// Record returns what the server's ledgers should hold.
+func (s *Server) Record() *Record { return &s.record }
+
+// Outdated reports that no request may rely on this knowledge until there is a new report.
+func (s *Server) Outdated(now Instant) bool {
+	// A holder may have prolonged the closure, and replicas that lag must go on record.
+	return s.facts.Run != "" && !s.record.Settled && s.clock(now) >= s.record.settles() || s.replicas.unrecorded
+}
+
+// Uptime returns for how long the server's process has run, at least.
+func (s *Server) Uptime(now Instant) time.Duration {
+	if s.facts.Run == "" {
+		return 0
+	}
+	return s.clock(now).sub(s.record.Boot)
+}
+
+// clock returns a time that the server's clock has reached by now.
+func (s *Server) clock(now Instant) Time { return s.now.add(now - s.received) }

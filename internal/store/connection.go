@@ -1,0 +1,84 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex/internal/server"
+)
+
+// ownTimeout bounds reads and writes on the store's own connections if the user's client has no limit.
+const ownTimeout = 5 * time.Second
+
+// connection is the way to a trip's node: through the user's pool, or through a
+// client that the store opens for this trip alone.
+type connection struct {
+	trip
+	ctx    context.Context
+	rdb    redis.UniversalClient
+	client *redis.Client // rdb, if that is no wrapper
+	own    bool
+}
+
+func (s *Store) connect(t trip, releases bool) *connection {
+	c := &connection{trip: t, ctx: s.ctx, rdb: s.rdb, client: t.primary}
+	if releases || s.ctx.Err() != nil {
+		c.ctx = context.Background() // Close lets releases finish
+	}
+	if c.client == nil {
+		c.client, _ = s.rdb.(*redis.Client)
+	}
+	if c.client == nil {
+		return c
+	}
+	if c.own = t.redirected || t.fresh; c.own {
+		options := *c.client.Options()
+		if t.redirected {
+			options.Addr = t.node
+		}
+		options.MinIdleConns, options.PipelineMinIdleConns, options.MaxRetries, options.DialerRetries = 0, 0, -1, 1
+		options.PushNotificationProcessor, options.ClientSideCache, options.ClientSideCacheConfig = nil, nil, nil
+		if options.ReadTimeout <= 0 {
+			options.ReadTimeout, options.WriteTimeout = ownTimeout, ownTimeout
+		}
+		c.client = redis.NewClient(&options)
+	}
+	c.rdb = c.client
+	return c
+}
+
+func (c *connection) close() {
+	if c.own {
+		_ = c.client.Close() // the replies are in
+	}
+}
+
+// ackTimeout is the longest WAIT. go-redis gives up on one that outlasts its read timeout.
+func (c *connection) ackTimeout() time.Duration {
+	if c.client != nil && c.client.Options().ReadTimeout > 0 {
+		return max(time.Millisecond, min(server.AckTimeout, c.client.Options().ReadTimeout/2))
+	}
+	return server.AckTimeout
+}
+
+// send runs the commands that fill queues, as one pipeline. With pin they all go
+// to the node of key, even those that name no key.
+func (c *connection) send(key string, pin bool, fill func(context.Context, redis.Pipeliner)) error {
+	exec := func(pipe redis.Pipeliner) error {
+		fill(c.ctx, pipe)
+		_, err := pipe.Exec(c.ctx)
+		return err
+	}
+	if !pin || c.client != nil {
+		return exec(c.rdb.Pipeline())
+	}
+	// A wrapper hides a Cluster, whose pipeline would send WAIT to any node. Watch
+	// is its only way to one connection of the right one, and must not try again.
+	var execErr error
+	if err := c.rdb.Watch(c.ctx, func(tx *redis.Tx) error { execErr = exec(tx.Pipeline()); return nil }, key); err != nil {
+		return err
+	}
+	return execErr
+}

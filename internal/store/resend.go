@@ -1,0 +1,101 @@
+package store
+
+import (
+	"slices"
+	"time"
+)
+
+// A release does not wait for replicas. If one is promoted without it, the lock
+// comes back for the rest of its TTL. So the store remembers each release until
+// the replicas have it, and sends it again if the primary changes first.
+
+const (
+	// releaseMemory is longer than a replaced primary goes on taking writes.
+	releaseMemory = 15 * time.Second
+	maxReleases   = 1 << 14
+)
+
+type release struct {
+	lockName
+	token     string
+	keepUntil Instant // the end of a minimum hold
+	answered  Instant
+}
+
+func (p *primary) noteReleases(r *request, now Instant) {
+	p.forgetReleases(now)
+	for _, c := range r.calls {
+		for _, op := range c.ops {
+			if op.Kind == Release && op.Err == nil {
+				p.releases = append(p.releases, release{lockName{op.Prefix, op.Key}, op.Token, now + op.Keep, now})
+			}
+		}
+	}
+}
+
+// forgetReleases drops those that the replicas have, and those that are too old or too many.
+func (p *primary) forgetReleases(now Instant) {
+	cutoff, n := max(p.Acknowledged(), now-releaseMemory), max(0, len(p.releases)-maxReleases)
+	for n < len(p.releases) && p.releases[n].answered < cutoff {
+		n++
+	}
+	if n == len(p.releases) {
+		clear(p.releases)
+		p.releases = p.releases[:0] // a healthy server reuses the same few places
+	} else {
+		p.releases = p.releases[n:]
+	}
+}
+
+// hasOldRelease reports a release that no later request has had acknowledged for a while.
+func (p *primary) hasOldRelease(now Instant) bool {
+	return len(p.releases) > 0 && now-p.releases[0].answered >= watchTick/2
+}
+
+// repeatLostReleases sends p's releases again if their locks now have another primary.
+func (s *Store) repeatLostReleases(p *primary) {
+	now := s.Now()
+	s.nodes.mu.Lock()
+	p.forgetReleases(now)
+	var oldest release
+	old := p.hasOldRelease(now)
+	if old {
+		oldest = p.releases[0]
+	}
+	s.nodes.mu.Unlock()
+	if !old {
+		return
+	}
+	lane, err := s.laneOf(&Op{Key: oldest.key})
+
+	var lost []release
+	s.nodes.mu.Lock()
+	if n := s.nodes.byName[lane.node]; err == nil && n != nil && n.primary != p {
+		lost, p.releases = slices.Clone(p.releases), nil
+	}
+	s.nodes.mu.Unlock()
+	for _, r := range lost {
+		repeatedRelease{s, r, 0}.send()
+	}
+}
+
+// repeatedRelease is sent until it is answered, a few times at most.
+type repeatedRelease struct {
+	store *Store
+	release
+	tries int
+}
+
+func (r repeatedRelease) send() {
+	r.tries++
+	r.store.Submit(Op{
+		Kind: Release, Prefix: r.prefix, Key: r.key, Token: r.token, Acks: AutoAcks, Grace: AutoGrace,
+		Keep: max(0, r.keepUntil-r.store.Now()), Done: r,
+	})
+}
+
+func (r repeatedRelease) Receive(op *Op) {
+	if op.Err != nil && !IsRefusal(op.Err) && r.tries < 3 && r.store.ctx.Err() == nil {
+		r.send()
+	}
+}

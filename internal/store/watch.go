@@ -1,0 +1,264 @@
+package store
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"time"
+)
+
+// The watch checks each server on which this client holds a lock, so that a
+// holder learns of a restart, a failover or an eviction while the server is
+// still closed to others. It also asks replicas that lagged whether they have
+// caught up, and repeats releases that a failover has lost.
+
+const (
+	// WatchAfter is how long a lock may be held before it needs watching.
+	WatchAfter = 250 * time.Millisecond
+	watchTick  = 250 * time.Millisecond
+	// checkEvery is how old the news of a server may get. It is a little under two ticks.
+	checkEvery = 450 * time.Millisecond
+	// surveyEvery keeps the record of replicas and Sentinels current.
+	surveyEvery = 5 * time.Second
+	// activeFor is how long after its last use a server with replicas is looked after.
+	activeFor = 2 * time.Second
+)
+
+// Watcher is a held lock.
+type Watcher interface {
+	// Reclaim asks for a renewal now, unless one that was sent after since has
+	// been confirmed. It must not block.
+	Reclaim(since Instant)
+}
+
+// Watched is the held locks of one ledger.
+type Watched struct {
+	lockName // one of them
+	id       ledgerID
+
+	// Guarded by watch.mu.
+	watchers map[Watcher]struct{}
+	// All of them were confirmed, or were asked to reclaim, after this time.
+	told    Instant
+	evicted Instant // no earlier than the ledger's latest eviction
+	checked Instant
+}
+
+type ledgerID struct {
+	prefix string
+	slot   uint16
+}
+
+type watch struct {
+	mu      sync.Mutex
+	ledgers map[ledgerID]*Watched
+	running bool
+	again   bool // there has been new work since the latest round began
+	poked   chan struct{}
+}
+
+// Watch has w reclaim its lock after each event, until Unwatch. heard is when
+// its latest confirmed request was sent.
+func (s *Store) Watch(prefix, key string, heard Instant, w Watcher) *Watched {
+	id := ledgerID{prefix: prefix}
+	if s.cluster != nil || s.sharded.Load() {
+		id.slot = slotOf(key)
+	}
+	s.watch.mu.Lock()
+	defer s.watch.mu.Unlock()
+	group := s.watch.ledgers[id]
+	if group == nil {
+		group = &Watched{lockName: lockName{prefix, key}, id: id, watchers: map[Watcher]struct{}{}, told: heard}
+		s.watch.ledgers[id] = group
+	}
+	group.watchers[w], group.told = struct{}{}, min(group.told, heard)
+	s.startWatchLocked()
+	return group
+}
+
+// Unwatch undoes Watch.
+func (s *Store) Unwatch(group *Watched, w Watcher) {
+	s.watch.mu.Lock()
+	defer s.watch.mu.Unlock()
+	if delete(group.watchers, w); len(group.watchers) == 0 {
+		delete(s.watch.ledgers, group.id)
+	}
+}
+
+func (s *Store) startWatch() {
+	s.watch.mu.Lock()
+	defer s.watch.mu.Unlock()
+	s.startWatchLocked()
+}
+
+func (s *Store) startWatchLocked() {
+	if s.watch.again = true; !s.watch.running && s.sighted.Load() && s.ctx.Err() == nil {
+		s.watch.running = true
+		s.spawn(s.keepWatch)
+	}
+}
+
+// poke starts the next round now, because there is news.
+func (w *watch) poke() {
+	select {
+	case w.poked <- struct{}{}:
+	default:
+	}
+}
+
+func (s *Store) keepWatch() {
+	ticker := time.NewTicker(watchTick)
+	defer ticker.Stop()
+	for busy := true; ; {
+		s.watch.mu.Lock()
+		groups := slices.Collect(maps.Values(s.watch.ledgers))
+		running := s.ctx.Err() == nil && (busy || s.watch.again || len(groups) > 0)
+		s.watch.running, s.watch.again = running, false
+		s.watch.mu.Unlock()
+		if !running {
+			return
+		}
+		for _, group := range groups {
+			s.watchLedger(group)
+		}
+		busy = s.watchActive()
+		select {
+		case <-ticker.C:
+		case <-s.watch.poked:
+		case <-s.ctx.Done():
+		}
+	}
+}
+
+// watchLedger passes on what has been learnt of group's server, and asks for more.
+func (s *Store) watchLedger(group *Watched) {
+	now := s.Now()
+	s.watch.mu.Lock()
+	overdue := now-group.checked >= checkEvery
+	s.watch.mu.Unlock()
+	changed, asked := s.checkIfDue(group.lockName, group, overdue)
+
+	var watchers []Watcher
+	s.watch.mu.Lock()
+	if asked {
+		group.checked = now
+	}
+	if changed = max(changed, group.evicted); changed > group.told {
+		watchers, group.told = slices.Collect(maps.Keys(group.watchers)), changed
+	}
+	s.watch.mu.Unlock()
+	for _, w := range watchers {
+		w.Reclaim(changed)
+	}
+}
+
+// watchActive looks after the primaries that were lately used, and reports whether any is left.
+func (s *Store) watchActive() bool {
+	s.nodes.mu.Lock()
+	active := slices.Collect(maps.Keys(s.nodes.active))
+	s.nodes.mu.Unlock()
+	for _, p := range active {
+		s.repeatLostReleases(p)
+		s.nodes.mu.Lock()
+		sample, used := p.sample, s.Now()-p.used < activeFor
+		if len(p.releases) > 0 {
+			sample, used = p.releases[0].lockName, true
+		}
+		if !used {
+			delete(s.nodes.active, p)
+		}
+		s.nodes.mu.Unlock()
+		if used {
+			s.checkIfDue(sample, nil, true)
+		}
+	}
+	return len(active) > 0
+}
+
+// checkIfDue sends a check to the node of lock, unless other requests have lately
+// told the same. group is nil if no lock is held. overdue says that the ledger
+// itself has not been asked for a while. It returns when the node last changed.
+func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed Instant, asked bool) {
+	op := Op{Kind: Check, Prefix: lock.prefix, Key: lock.key, Acks: AutoAcks, Grace: AutoGrace}
+	lane, err := s.laneOf(&op)
+	if err != nil {
+		return 0, false
+	}
+	now, answer := s.Now(), &checkAnswer{store: s, group: group}
+	s.nodes.mu.Lock()
+	n := s.nodes.byName[lane.node]
+	if n == nil || n.heard < n.primary.left {
+		asked = overdue // nothing tells what is there
+	}
+	if n != nil && n.primary.Facts().Run != "" {
+		p := n.primary
+		changed, answer.primary = max(n.met, p.policyChanged), p
+		op.probe = now-p.probed >= checkEvery && (p.InDoubt(now) || p.hasOldRelease(now))
+		op.survey = now-p.checked >= checkEvery && now-p.Surveyed() >= surveyEvery && (p.Replicas() > 0 || p.Sentinels() > 0)
+		held := group != nil && (now-max(p.LastHeard(), p.checked) >= checkEvery || overdue && p.Facts().EvictsAnyKey())
+		if asked = asked || held || op.probe || op.survey; asked {
+			// After many failed dials go-redis tries only once a second, which is too slow.
+			op.fresh, p.checkFailed, p.checked = p.checkFailed, false, now
+		}
+		if op.probe {
+			p.probed = now
+		}
+	}
+	s.nodes.mu.Unlock()
+	if asked {
+		op.Done = answer
+		s.Submit(op)
+	}
+	return changed, asked
+}
+
+// checkAnswer receives the answer to one of the watch's checks. Most of what a
+// check finds has reached the node's primary by then, as with any request.
+type checkAnswer struct {
+	store   *Store
+	group   *Watched
+	primary *primary
+}
+
+func (a *checkAnswer) Receive(op *Op) {
+	s := a.store
+	switch {
+	case op.Err != nil && a.primary != nil:
+		s.nodes.mu.Lock()
+		defer s.nodes.mu.Unlock()
+		a.primary.checkFailed = true
+	case op.evicted != 0 && a.group != nil:
+		s.watch.mu.Lock()
+		defer s.watch.mu.Unlock()
+		if a.group.evicted = op.evicted; op.evicted > a.group.told {
+			s.watch.poke()
+		}
+	}
+}
+
+// followUpLocked hands the watch what is left to do after r. It reports whether
+// the watch must be started, and whether the Sentinels must be listened to.
+func (ns *nodes) followUpLocked(r *request, now Instant) (start, listen bool) {
+	p := r.belief.primary
+	if r.class < checks {
+		_, active := ns.active[p]
+		if start = !active; start {
+			ns.active[p] = struct{}{}
+		}
+		p.sample, p.used = lockName{r.prefix, r.calls[0].ops[0].Key}, now
+	}
+	if r.releases {
+		p.noteReleases(r, now)
+	}
+	return start, p.NeedsHellos(now)
+}
+
+// recountEvictions follows an acquire that found its ledger evicted. A survey
+// dates the count of evictions, which spares the other slots of a Cluster their own wait.
+func (s *Store) recountEvictions(r *request) {
+	if r.Cluster && r.evictedSince {
+		op := Op{Kind: Check, Prefix: r.prefix, Key: r.calls[0].ops[0].Key, Acks: AutoAcks, Grace: AutoGrace, survey: true}
+		op.Done = &checkAnswer{store: s}
+		s.Submit(op)
+	}
+}
