@@ -16,12 +16,12 @@ local function tokensAfter(previous)
   if not top then
     local last = now > mark and now or mark + 1
     topText = int(last)
-    if grantRun == run then
+    if grantRun == run and grantTerm == term then
       call('HSET', ledger, 'mark', topText)
     else
-      call('HSET', ledger, 'mark', topText, 'run', run)
+      call('HSET', ledger, 'mark', topText, 'run', run, 'term', term)
     end
-    top, grantRun = last, run
+    top, grantRun, grantTerm = last, run, term
   end
   if previous == 0 or previous >= top then return top end
   return math.max(previous, top - MAX_TOKENS) + 1

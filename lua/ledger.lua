@@ -13,15 +13,15 @@
 
 local ledger = KEYS[1] ~= KEYS[2] and KEYS[1]
 local mark -- the greatest token given out before this call
-local grantRun -- the server's run at the latest grant; '-' if unknown
+local grantRun, grantTerm -- the server's run and term at the latest grant; '-' if unknown
 local closedUntil = 0 -- nothing is granted before then, whatever the record says
 local closedByEviction = 0
 local evictedAt -- a time by which the ledger was evicted, if it ever was
 
 if ledger then
-  local f = call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until', 'evicted', 'stamp')
+  local f = call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until', 'evicted', 'stamp', 'term')
   if f[8] and f[8] ~= stamp and stamp ~= '-' then return {} end
-  mark, grantRun, evictedAt = tonumber(f[1]) or 0, f[2], tonumber(f[7])
+  mark, grantRun, grantTerm, evictedAt = tonumber(f[1]) or 0, f[2], f[9], tonumber(f[7])
   local current, previous, periodEnds = tonumber(f[4]) or 0, tonumber(f[5]) or 0, tonumber(f[6]) or 0
   local written, opens, evictions, evictionsBy = tonumber(f[3]) or 0, 0, nil, nil
   if closures ~= '' then

@@ -12,7 +12,8 @@
 local function restore(key, owner, last, survived)
   if not ledger then return false end
   -- In both cases this ledger has seen no grant since the server forgot.
-  local replaced = survived and grantRun ~= run and grantRun ~= '-'
+  local primaryAgain = grantTerm and grantTerm ~= term and string.sub(grantTerm, 1, 8) == string.sub(term, 1, 8)
+  local replaced = survived and (grantRun ~= run or primaryAgain) and grantRun ~= '-'
   local emptied = evictedAt and not grantRun
   if call('EXISTS', key) == 1 then
     -- A snapshot or a replica that lagged may have brought back an earlier holder.

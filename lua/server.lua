@@ -5,11 +5,13 @@
 --
 -- Arguments
 --   ARGV[1]  the eviction policy, or '' if the server never evicts
---   ARGV[2]  "history followers run stamp ttl flags closures"
+--   ARGV[2]  "history followers run term stamp ttl flags closures"
 --     history    the replication id, which a restart or a promotion changes;
 --                '-' if INFO has none to give
 --     followers  how many replicas and tools receive the replication stream
 --     run        the run id, or '-'
+--     term       tells apart the times that one run has been the primary: the
+--                start of the run id, then that of the history it was promoted from
 --     stamp      that of the record in this ledger; '-' if it keeps none
 --     ttl        the longest TTL among this request's operations, in ms
 --     flags      three digits, each 1 if: a replica could be promoted; the
@@ -21,8 +23,8 @@
 --   caller runs survey.lua.
 
 local policy = ARGV[1]
-local history, followers, run, stamp, callTTL, replicated, recheck, closedToCaller, closures =
-  match(ARGV[2], '^(%S+) (%d+) (%S+) (%S+) (%d+) (%d)(%d)(%d)(.*)')
+local history, followers, run, term, stamp, callTTL, replicated, recheck, closedToCaller, closures =
+  match(ARGV[2], '^(%S+) (%d+) (%S+) (%S+) (%S+) (%d+) (%d)(%d)(%d)(.*)')
 replicated = replicated == '1'
 closedToCaller = closedToCaller == '1'
 

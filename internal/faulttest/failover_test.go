@@ -267,3 +267,20 @@ func TestWhatIsFirstUsedLongAfterAPromotionDoesNotWait(t *testing.T) {
 	r.ok(replica.Admin.FlushAll(ctx).Err())
 	r.within(0, func() { r.process().visit(name) })
 }
+
+// The server's run is the one that made the latest grant that it knows of, and yet it has missed one.
+func TestAHolderReclaimsItsLockOnAServerThatIsThePrimaryAgain(t *testing.T) {
+	r := start(t, pair)
+	first, second := r.shard("n")
+	p := r.process()
+	p.visit("n")
+	r.failOver(first, second)
+	r.ok(second.AwaitReplicas(1))
+	r.Network.Cut(first.Machine)
+	h := p.hold("n")
+	second.Kill()
+	r.ok(first.Promote())
+	r.Network.Heal()
+	r.primary.Store(first)
+	h.isOn(first)
+}

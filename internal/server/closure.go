@@ -90,7 +90,9 @@ func (s *Server) Closure(c Caller, now Instant) Closure {
 	if opens, cause := s.opens(c); opens > s.clock(now) {
 		return Closure{cause, opens.sub(s.clock(now))}
 	}
-	if c.Acks == AutoAcks && s.Lagging(now) && !s.inOfficeAt(now-pauseTime, now) {
+	// A Sentinel that has promoted a replica names the old primary until it sees that it worked.
+	trusted := now + s.record.LagBegan.add(sentinelDelay).sub(s.clock(now))
+	if c.Acks == AutoAcks && s.Lagging(now) && !s.inOfficeAt(max(now-pauseTime, trusted), now) {
 		return Closure{Unconfirmed, askAgain}
 	}
 	return Closure{}

@@ -17,6 +17,8 @@ const HelloChannel = "__sentinel__:hello"
 const (
 	// helloEvery is how often a Sentinel publishes.
 	helloEvery = 2 * time.Second
+	// sentinelDelay is longer than a Sentinel takes to see a promotion that it has ordered.
+	sentinelDelay = 1400 * time.Millisecond
 	// voiceMemory is how long a Sentinel's view matters after it has fallen silent.
 	voiceMemory = 30 * time.Second
 	// deafFor is how long the client does not ask again for a channel that was denied.
@@ -71,6 +73,9 @@ func (s *Server) Sentinels() int { return max(s.record.Sentinels, s.record.Liste
 func (s *Server) Deaf(now Instant) bool {
 	return !s.facts.Cluster && (s.sentinels.uncounted || now < s.sentinels.deafUntil)
 }
+
+// Replaced reports that the Sentinels name another primary.
+func (s *Server) Replaced() bool { return s.sentinels.replaced }
 
 // Deafen records that the server denied the Sentinels' channel.
 func (s *Server) Deafen(now Instant) { s.sentinels.deafUntil = now + deafFor }

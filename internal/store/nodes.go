@@ -60,6 +60,7 @@ type belief struct {
 	met     Instant
 	plan    server.Plan
 
+	parent      string
 	stamp       server.Time
 	replicated  bool
 	recheck     bool // the eviction policy is due for a check
@@ -86,7 +87,7 @@ func (ns *nodes) believe(t trip, ops []*Op, now Instant) (b belief, current bool
 	b = belief{
 		Facts: p.Facts(), primary: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now),
 		stamp: stored.held, replicated: p.Replicas() > 0, recheck: t.class >= checks || now-p.policyChecked > policyCheckEvery,
-		opens: p.Opens(now), evictions: record.Evictions, evictionsBy: record.EvictionsBy,
+		parent: record.Parent, opens: p.Opens(now), evictions: record.Evictions, evictionsBy: record.EvictionsBy,
 	}
 	caller := server.Caller{Grace: t.grace, Acks: t.acks}
 	closure := p.Closure(caller, now)

@@ -146,6 +146,7 @@ func (r *request) header() string {
 	b := append(make([]byte, 0, 128), cmp.Or(r.History, none)...)
 	b = appendInts(append(b, ' '), int64(r.Followers))
 	b = append(append(append(b, ' '), cmp.Or(r.Run, none)...), ' ')
+	b = append(append(append(b, cmp.Or(r.Run[:min(8, len(r.Run))], none)...), r.parent[:min(8, len(r.parent))]...), ' ')
 	if r.Run == "" || r.sharded {
 		b = append(b, none...)
 	} else {

@@ -197,8 +197,9 @@ func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed
 		op.survey = now-p.checked >= checkEvery && now-p.Surveyed() >= surveyEvery && (p.Replicas() > 0 || p.Sentinels() > 0)
 		held := group != nil && (now-max(p.LastHeard(), p.checked) >= checkEvery || overdue && p.Facts().EvictsAnyKey())
 		if asked = asked || held || op.probe || op.survey; asked {
-			// After many failed dials go-redis tries only once a second, which is too slow.
-			op.fresh, p.checkFailed, p.checked = p.checkFailed, false, now
+			// After many failed dials go-redis tries only once a second, which is too
+			// slow. And a new connection makes it ask a Sentinel where the primary is.
+			op.fresh, p.checkFailed, p.checked = p.checkFailed || p.Replaced(), false, now
 		}
 		if op.probe {
 			p.probed = now
