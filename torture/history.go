@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/anishathalye/porcupine"
+
+	"github.com/remutex/remutex/internal/redistest"
 )
 
 type eventKind string
@@ -24,6 +26,11 @@ const (
 	lossEvent  eventKind = "loss"
 	faultEvent eventKind = "fault"
 	haltEvent  eventKind = "halt" // the worker was frozen or killed
+	waitEvent  eventKind = "wait" // for a free lock
+
+	// From From to At, a fault accounts for the waits or losses of a slot, or of all.
+	mayWaitEvent eventKind = "may wait"
+	mayLoseEvent eventKind = "may lose"
 )
 
 type event struct {
@@ -31,6 +38,7 @@ type event struct {
 	At      int64
 	From    int64  `json:",omitempty"` // when the lock was asked for, or the halt begun
 	Worker  int    `json:",omitempty"`
+	Slot    int    `json:",omitempty"`
 	Lock    string `json:",omitempty"`
 	Fence   int64  `json:",omitempty"`
 	Refused bool   `json:",omitempty"`
@@ -44,6 +52,7 @@ func now() int64 { return time.Now().UnixNano() }
 type history struct {
 	mu       sync.Mutex
 	events   []event
+	excuses  []event          // those of them that account for costs
 	greatest map[string]int64 // the store's token for each lock
 	gullible bool             // the store does not check tokens
 }
@@ -55,6 +64,9 @@ func (h *history) add(e event) {
 		e.At, e.Refused = now(), e.Fence < h.greatest[e.Lock] && !h.gullible
 		h.greatest[e.Lock] = max(h.greatest[e.Lock], e.Fence)
 	}
+	if e.Kind == mayWaitEvent || e.Kind == mayLoseEvent {
+		h.excuses = append(h.excuses, e)
+	}
 	h.events = append(h.events, e)
 }
 
@@ -64,12 +76,29 @@ func (h *history) has(kind eventKind, worker int) bool {
 	return slices.ContainsFunc(h.events, func(e event) bool { return e.Kind == kind && e.Worker == worker })
 }
 
-func (h *history) latestHolder(lock string) (worker int) {
+// awaitFreeLock waits until workers have got ten more, which on a Cluster are on
+// all nodes. If they never do, the check of waits says so.
+func (h *history) awaitFreeLock() {
+	since := now()
+	_ = redistest.Await("a free lock", func() bool {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		got := 0
+		for i := len(h.events) - 1; i >= 0 && (h.events[i].At > since || h.events[i].Kind != waitEvent); i-- {
+			if h.events[i].Kind == waitEvent {
+				got++
+			}
+		}
+		return got >= 10
+	})
+}
+
+func (h *history) latestHolder(lock string) (slot int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, e := range slices.Backward(h.events) {
 		if e.Kind == enterEvent && e.Lock == lock {
-			return e.Worker
+			return e.Slot
 		}
 	}
 	return 0
@@ -86,6 +115,12 @@ func (h *history) counts() map[string]int {
 			counts["holds"]++
 		case e.Kind == lossEvent:
 			counts["losses"]++
+		case e.Kind == waitEvent:
+			counts["waits for a free lock"]++
+		case e.Kind == readyEvent:
+			counts["processes"]++
+		case e.Kind == haltEvent && e.Fault != "":
+			counts["holders "+e.Fault]++
 		case e.Refused:
 			counts["late writes refused"]++
 		}

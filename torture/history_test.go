@@ -41,3 +41,29 @@ func TestTheChecker(t *testing.T) {
 		}
 	}
 }
+
+func TestTheCheckOfCosts(t *testing.T) {
+	may := func(kind eventKind, slot int, from, to int64) event {
+		return event{Kind: kind, Slot: slot, From: from, At: to}
+	}
+	loss, wait := event{Kind: lossEvent, Slot: 1, At: 50}, event{Kind: waitEvent, Slot: 1, From: 10, At: 50}
+	for name, c := range map[string]struct {
+		events []event
+		want   error
+	}{
+		"a loss in a fault":               {[]event{loss, may(mayLoseEvent, 1, 40, 60)}, nil},
+		"a loss after it":                 {[]event{loss, may(mayLoseEvent, 1, 20, 40)}, errNeedlessLoss},
+		"a loss in another's":             {[]event{loss, may(mayLoseEvent, 2, 40, 60)}, errNeedlessLoss},
+		"a loss where only waits may":     {[]event{loss, may(mayWaitEvent, 0, 40, 60)}, errNeedlessLoss},
+		"a wait through two faults":       {[]event{wait, may(mayWaitEvent, 1, 30, 48), may(mayWaitEvent, 0, 0, 30)}, nil},
+		"a wait past faults that overlap": {[]event{wait, may(mayWaitEvent, 0, 0, 35), may(mayWaitEvent, 0, 10, 35)}, errLongWait},
+	} {
+		var h history
+		for _, e := range c.events {
+			h.add(e)
+		}
+		if err := h.checkCosts(5); !errors.Is(err, c.want) {
+			t.Errorf("%s: got %v, want %v", name, err, c.want)
+		}
+	}
+}

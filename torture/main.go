@@ -1,5 +1,6 @@
 // Command torture runs remutex in real processes on real servers, all on
-// loopback, injects faults, and checks that no lock ever has two holders.
+// loopback, injects faults, and checks that no lock ever has two holders, and
+// that none is lost or waited for without a reason.
 package main
 
 import (
@@ -18,15 +19,13 @@ import (
 )
 
 var (
-	faultCount = flag.Int("faults", 90, "how many faults to inject, at least")
-	seed       = flag.Uint64("seed", 0, "seed of the first round; 0 picks one")
-	parallel   = flag.Int("parallel", 6, "how many rounds run at a time")
-	historyDir = flag.String("histories", os.TempDir(), "`folder` for the history of a round that fails")
-	prove      = flag.Bool("prove", false, "show instead that the checker fails with each protection turned off")
+	faultCount     = flag.Int("faults", 90, "how many faults to inject, at least")
+	faultsPerRound = flag.Int("round", 15, "how many of them each set of servers gets")
+	seed           = flag.Uint64("seed", 0, "seed of the first round; 0 picks one")
+	parallel       = flag.Int("parallel", 6, "how many rounds run at a time")
+	historyDir     = flag.String("histories", os.TempDir(), "`folder` for the history of a round that fails")
+	prove          = flag.Bool("prove", false, "show instead that the checker fails with each protection turned off")
 )
-
-// faultsPerRound keeps a history short enough to check, and to read.
-const faultsPerRound = 15
 
 func main() {
 	logging.Disable()
@@ -45,8 +44,8 @@ func main() {
 }
 
 func torture() error {
-	if *faultCount < 1 || *parallel < 1 {
-		return errors.New("-faults and -parallel must be at least 1")
+	if *faultCount < 1 || *faultsPerRound < 1 || *parallel < 1 {
+		return errors.New("-faults, -round and -parallel must be at least 1")
 	}
 	if *seed == 0 {
 		*seed = 1 + rand.Uint64N(1e9)
@@ -63,7 +62,7 @@ func torture() error {
 		start  = time.Now()
 	)
 	rounds.SetLimit(*parallel)
-	for i := range (*faultCount + faultsPerRound - 1) / faultsPerRound {
+	for i := range (*faultCount + *faultsPerRound - 1) / *faultsPerRound {
 		rounds.Go(func() error {
 			r := randomRound(*seed+uint64(i), self)
 			err := r.play(r.injectAtRandom)
@@ -75,7 +74,7 @@ func torture() error {
 			}
 			if err != nil {
 				err = errors.Join(err, r.history.save(*historyDir, r.seed))
-				fmt.Printf("FAIL %s\n%v\nrepeat it with -seed %d -faults %d\n", r, err, r.seed, faultsPerRound)
+				fmt.Printf("FAIL %s\n%v\nrepeat it with -seed %d -faults %d -round %[4]d\n", r, err, r.seed, *faultsPerRound)
 				return errors.New("a round failed")
 			}
 			fmt.Printf("ok   %s: %d faults, %d holds, %d losses\n", r, counts["faults"], counts["holds"], counts["losses"])

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/Shopify/toxiproxy/v2"
@@ -25,23 +26,21 @@ const (
 
 // network is one worker's proxies, one for each server.
 type network struct {
-	proxies []*toxiproxy.Proxy
+	proxies map[*redistest.Server]*toxiproxy.Proxy
 	routes  map[string]string
+	toxics  atomic.Int64
 }
 
 func newNetwork(group *redistest.Group) (*network, error) {
-	n, addrs := &network{routes: map[string]string{}}, group.Addrs()
-	if group.Sentinels > 0 {
-		addrs = append(addrs, group.SentinelNodes[0].Addr)
-	}
+	n := &network{proxies: map[*redistest.Server]*toxiproxy.Proxy{}, routes: map[string]string{}}
 	owner := toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())
-	for _, addr := range addrs {
-		proxy := toxiproxy.NewProxy(owner, addr, "127.0.0.1:0", addr)
+	for _, s := range slices.Concat(group.Servers, group.SentinelNodes) {
+		proxy := toxiproxy.NewProxy(owner, s.Addr, "127.0.0.1:0", s.Addr)
 		if err := proxy.Start(); err != nil {
 			n.close()
 			return nil, err
 		}
-		n.proxies, n.routes[addr] = append(n.proxies, proxy), proxy.Listen
+		n.proxies[s], n.routes[s.Public()] = proxy, proxy.Listen
 	}
 	return n, nil
 }
@@ -52,22 +51,32 @@ func (n *network) close() {
 	}
 }
 
-// poison applies a toxic in the given directions while during runs. "SERVER" in
-// its attributes stands for each proxy's server.
-func (n *network) poison(toxic, attributes string, during func() error, directions ...string) (err error) {
-	for _, proxy := range n.proxies {
-		for _, direction := range directions {
-			_, addErr := proxy.Toxics.AddToxicJson(strings.NewReader(fmt.Sprintf(`{"type":%q,"stream":%q,"attributes":{%s}}`,
-				toxic, direction, strings.ReplaceAll(attributes, "SERVER", proxy.Upstream))))
-			err = errors.Join(err, addErr)
+// poison applies a toxic to the connections to servers, or with nil to all, while
+// during runs. "SERVER" in its attributes stands for each proxy's server.
+func (n *network) poison(servers []*redistest.Server, toxic, attributes string, during func() error, directions ...string) (err error) {
+	for s, proxy := range n.proxies {
+		if servers != nil && !slices.Contains(servers, s) {
+			continue
 		}
-		defer proxy.Toxics.ResetToxics(ctx)
+		for _, direction := range directions {
+			name := fmt.Sprint(n.toxics.Add(1))
+			_, addErr := proxy.Toxics.AddToxicJson(strings.NewReader(fmt.Sprintf(`{"name":%q,"type":%q,"stream":%q,"attributes":{%s}}`,
+				name, toxic, direction, strings.ReplaceAll(attributes, "SERVER", proxy.Upstream))))
+			err = errors.Join(err, addErr)
+			defer func() { err = errors.Join(err, proxy.Toxics.RemoveToxic(ctx, name)) }()
+		}
 	}
 	return errors.Join(err, during())
 }
 
-func (n *network) partition(during func() error) error {
-	return n.poison("timeout", "", during, requests, replies)
+func (n *network) cut(servers []*redistest.Server, during func() error) error {
+	return n.poison(servers, "timeout", "", during, requests, replies)
+}
+
+// redirect sends what was meant for one server to another, as a change of DNS does.
+func (n *network) redirect(from, to *redistest.Server) error {
+	proxy := n.proxies[from]
+	return proxy.Update(&toxiproxy.Proxy{Listen: proxy.Listen, Upstream: to.Addr, Enabled: true})
 }
 
 // repeat is a toxic that sends script calls a second time, later and on a

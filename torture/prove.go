@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -21,45 +22,149 @@ type proof struct {
 	file, from, to string
 	topology       topology
 	ttl            time.Duration
+	policy         string
 	fault          func(blow) error
 	finding        error
 }
 
-// cutOff keeps the holder away from Redis through fault and the rest of its lease.
-func cutOff(fault func(blow) error) func(blow) error {
+// cutOff keeps the holder away from Redis through fault, and for d more.
+func cutOff(d time.Duration, fault func(blow) error) func(blow) error {
 	return func(b blow) error {
-		return b.worker.network.partition(func() error { return errors.Join(fault(b), b.wait(), b.wait()) })
+		return b.impair(b.worker, func() error {
+			return b.worker.network.cut(nil, func() error { defer time.Sleep(d); return fault(b) })
+		})
 	}
 }
 
+// restartAmongStrangers restarts the server with nobody but the holder to remember it.
+func restartAmongStrangers(away time.Duration) func(blow) error {
+	return func(b blow) error {
+		defer time.Sleep(4 * time.Second)
+		return cutOff(away, func(b blow) error {
+			return b.restart(func() (err error) {
+				for _, p := range b.workers[1:] {
+					err = errors.Join(err, b.replace(p))
+				}
+				return err
+			})
+		})(b)
+	}
+}
+
+// failOverToStalled has the holder renew for d on a primary that its replica no
+// longer follows, and then lose sight of both.
+func failOverToStalled(d time.Duration) func(blow) error {
+	return func(b blow) error {
+		b.sicken()
+		err := b.replica.Admin.Do(ctx, "client", "pause", time.Minute.Milliseconds(), "write").Err()
+		time.Sleep(d)
+		b.length = promotionWait + discoveryTime
+		return errors.Join(err, cutOff(0, blow.killPrimary)(b))
+	}
+}
+
+// moveHolderFirst promotes the replica and sends the holder there, while its
+// rivals have the old primary for 3 s more.
+func moveHolderFirst(b blow) error {
+	b.sicken()
+	err := errors.Join(b.replaced(0, b.replica.Promote), b.worker.network.redirect(b.primary, b.replica))
+	time.Sleep(3 * time.Second)
+	b.group.Network.Heal()
+	for _, p := range b.workers[1:] {
+		err = errors.Join(err, p.network.redirect(b.primary, b.replica))
+	}
+	return errors.Join(err, b.primary.Follow(b.replica))
+}
+
+const (
+	closureFile  = "internal/server/closure.go"
+	replicasFile = "internal/server/replicas.go"
+	defaultTTL   = 30 * time.Second
+)
+
 var proofs = []proof{
 	{
-		"notice before expiry", "lease.go", "return g.Start + g.Lease - ", "return g.Start + 2*g.Lease - ",
-		standalone, 3 * time.Second, cutOff(func(blow) error { return nil }), errTwoHolders,
+		protection: "notice before expiry", finding: errTwoHolders,
+		file: "lease.go", from: "return g.Start + g.Lease - ", to: "return g.Start + 2*g.Lease - ",
+		topology: standalone, ttl: 3 * time.Second, fault: cutOff(6*time.Second, func(blow) error { return nil }),
 	},
 	{
-		"grace after a restart", "internal/store/server.go", "case f.run == none || lastHeard == 0:", "case lastHeard >= 0:",
-		standalone, 5 * time.Second, cutOff(blow.restartEmpty), errTwoHolders,
+		protection: "the closure of a server that is known to have restarted", finding: errTwoHolders,
+		file: closureFile, from: "if r.Forgot != 0 {", to: "if false {",
+		topology: standalone, ttl: 10 * time.Second, fault: cutOff(12*time.Second, blow.restartEmpty),
 	},
 	{
-		"guards against eviction", "lua/guard.lua", "local guarded = ledger and", "local guarded = false and",
-		standalone, 5 * time.Second, cutOff(blow.squeeze), errTwoHolders,
+		protection: "the closure of a server that looks new", finding: errTwoHolders,
+		file: closureFile, from: "closeUntil(r.Seen.add(ReclaimTime), Started)", to: "",
+		topology: standalone, ttl: 15 * time.Second, fault: restartAmongStrangers(time.Second),
 	},
 	{
-		"replica acknowledgement", "internal/store/request.go", "r.replicas = flag(r.replicated)", "r.replicas = 0",
-		sentinel, 24 * time.Second, func(b blow) error {
-			// The holder renews on a primary that its replica no longer follows.
-			err := b.replica.Admin.Do(ctx, "client", "pause", time.Minute.Milliseconds(), "write").Err()
-			time.Sleep(b.ttl * 3 / 4)
-			// The old primary stays down: its restart would bring a grace period.
-			b.length = b.ttl * 3 / 4
-			return errors.Join(err, b.worker.network.partition(b.killPrimary))
-		}, errTwoHolders,
+		protection: "holders that watch their server", finding: errTwoHolders,
+		file: "lease.go", from: "now+store.WatchAfter", to: "0",
+		topology: standalone, ttl: defaultTTL, fault: restartAmongStrangers(0),
 	},
-	{"the store's check of tokens", "", "", "", standalone, time.Second, func(b blow) error {
-		b.length = 4 * b.ttl
-		return b.freezeWorker()
-	}, errLateWrite},
+	{
+		protection: "guards against eviction", finding: errTwoHolders,
+		file: "lua/guard.lua", from: "local guarded = ledger and", to: "local guarded = false and",
+		topology: standalone, ttl: 5 * time.Second, policy: "volatile-lru", fault: cutOff(10*time.Second, blow.squeeze),
+	},
+	{
+		protection: "the closure of an evicted ledger", finding: errTwoHolders,
+		file: "lua/ledger.lua", from: "evictedAt + 2000000", to: "0",
+		topology: standalone, ttl: defaultTTL, policy: "allkeys-lru", fault: func(b blow) error {
+			defer time.Sleep(3 * time.Second)
+			return b.worker.network.cut(nil, func() error { defer time.Sleep(1100 * time.Millisecond); return b.squeeze() })
+		},
+	},
+	{
+		protection: "short leases", finding: errTwoHolders,
+		file: "internal/store/conclude.go", from: "op.Grant.Lease, op.Grant.Short = t.Limit, true", to: "",
+		topology: sentinel, ttl: defaultTTL, fault: failOverToStalled(21 * time.Second),
+	},
+	{
+		protection: "the closure after a promotion", finding: errTwoHolders,
+		file: closureFile, from: "closeUntil(r.Seen.add(PromotionTime), Promoted)", to: "",
+		topology: cluster, ttl: 10 * time.Second, fault: failOverToStalled(11 * time.Second),
+	},
+	{
+		protection: "listening to the Sentinels", finding: errTwoHolders,
+		file: "internal/server/sentinels.go", from: "return s.Sentinels() > 0 && !s.Deaf(now)", to: "return false",
+		topology: sentinels, ttl: 6 * time.Second, fault: blow.partition,
+	},
+	{
+		protection: "the pause when a replica leaves", finding: errTwoHolders,
+		file: closureFile, from: "closeUntil(r.LagBegan.add(pauseTime), ReplicaLags)", to: "",
+		topology: byHand, ttl: 2 * time.Second, fault: moveHolderFirst,
+	},
+	{
+		protection: "the longer expiry while a replica lags", finding: errTwoHolders,
+		file: replicasFile, from: "if p.lagging && !p.cluster {", to: "if false {",
+		topology: byHand, ttl: 2 * time.Second, fault: func(b blow) error {
+			b.sicken()
+			b.group.Network.Cut(b.replica.Machine)
+			time.Sleep(replicaWait + 2*time.Second)
+			return moveHolderFirst(b)
+		},
+	},
+	{
+		protection: "renewals that count although a replica lags", finding: errNeedlessLoss,
+		file: replicasFile, from: "case p.fixed, ", to: "case true, ",
+		topology: sentinel, ttl: 6 * time.Second, fault: func(b blow) error { b.length = 2 * b.ttl; return b.freezeReplica() },
+	},
+	{
+		protection: "a pause that is not repeated", finding: errLongWait,
+		file: replicasFile, from: "case lagging && r.LagBegan == 0:", to: "case lagging:",
+		topology: sentinel, ttl: 6 * time.Second, fault: func(b blow) error {
+			b.sicken()
+			b.replica.Kill()
+			time.Sleep(3 * replicaWait)
+			return errors.Join(b.replica.Revive(), b.replica.Follow(b.primary))
+		},
+	},
+	{
+		protection: "the store's check of tokens", finding: errLateWrite,
+		topology: standalone, ttl: 2 * time.Second, fault: func(b blow) error { b.length = 3 * b.ttl; return b.freezeWorker() },
+	},
 }
 
 func proveChecker() error {
@@ -104,15 +209,20 @@ func proveChecker() error {
 }
 
 func (p proof) play(binary string, gullible bool) error {
-	r := &round{seed: 1, topology: p.topology, ttl: p.ttl, policy: "volatile-lru", binary: binary, squatter: true}
+	r := &round{
+		seed: 1, topology: p.topology, ttl: p.ttl, policy: cmp.Or(p.policy, "noeviction"), binary: binary,
+		squatter: true, downAfter: downAfter / 2,
+	}
 	r.history.gullible = gullible
 	return r.play(func() error {
-		b, err := r.aim(r.workers[0], slowLock)
+		r.history.awaitFreeLock()
+		b, err := r.aim(r.workers[0], slowLock, 0)
 		if err != nil {
 			return err
 		}
 		b.length = p.ttl
-		return errors.Join(p.fault(b), r.recover())
+		err = p.fault(b)
+		return errors.Join(err, b.finish())
 	})
 }
 

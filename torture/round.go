@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/remutex/remutex/internal/redistest"
@@ -23,13 +24,17 @@ type topology string
 const (
 	standalone topology = "standalone"
 	sentinel   topology = "Sentinel"
+	sentinels  topology = "three Sentinels"
 	cluster    topology = "Cluster"
+	byHand     topology = "a pair" // which only a proof fails over
 )
 
 const (
 	workersPerRound = 4
+	// downAfter is how long a primary may be silent before it is replaced.
+	downAfter = 4 * time.Second
 	// drainTime is how long the waiters have to get through once the faults stop.
-	drainTime = 90 * time.Second
+	drainTime = 2 * time.Minute
 )
 
 var ctx = context.Background()
@@ -41,17 +46,20 @@ type round struct {
 	ttl      time.Duration
 	policy   string
 	binary   string // the workers'
-	squatter bool   // the first worker keeps the slow lock
+	// In a proof the first worker keeps the slow lock, and the others only wait for it.
+	squatter  bool
+	downAfter time.Duration
 
 	group   *redistest.Group
 	workers []*process
-	started int
+	started atomic.Int64
 	history history
 }
 
 // process is a worker as its round sees it.
 type process struct {
 	id      int
+	slot    int // from 1; its successor has the same
 	network *network
 	cmd     *exec.Cmd
 	stdin   io.Closer
@@ -62,10 +70,10 @@ type process struct {
 func randomRound(seed uint64, binary string) *round {
 	random := rand.New(rand.NewPCG(seed, 0))
 	return &round{
-		seed: seed, binary: binary,
-		topology: []topology{standalone, sentinel, cluster}[seed%3],
-		ttl:      pick(random, time.Second, 3*time.Second, 6*time.Second),
-		policy:   pick(random, "noeviction", "noeviction", "volatile-lru", "allkeys-lru"),
+		seed: seed, binary: binary, downAfter: downAfter,
+		topology: []topology{standalone, sentinel, sentinels, cluster}[seed%4],
+		ttl:      pick(random, 2*time.Second, 6*time.Second, 30*time.Second),
+		policy:   pick(random, "noeviction", "noeviction", "volatile-lru", "allkeys-lru", "allkeys-random"),
 	}
 }
 
@@ -95,12 +103,14 @@ func (r *round) play(inject func() error) (err error) {
 			p.network.close()
 		}
 	}()
+	// The servers have just started, and a Sentinel's replica may be on its way.
+	r.history.add(event{Kind: mayWaitEvent, From: now(), At: now() + int64(replicaWait)})
 	for i := range workersPerRound {
 		network, err := newNetwork(r.group)
 		if err != nil {
 			return err
 		}
-		p := &process{network: network}
+		p := &process{network: network, slot: i + 1}
 		r.workers = append(r.workers, p)
 		if err := r.start(p, r.squatter && i == 0); err != nil {
 			return err
@@ -112,30 +122,24 @@ func (r *round) play(inject func() error) (err error) {
 	if err := r.drain(); err != nil {
 		return err
 	}
-	return errors.Join(r.history.check(), r.awaitNoKeys())
+	return errors.Join(r.history.check(), r.history.checkCosts(r.waitLimit()), r.awaitNoKeys())
 }
 
 func (r *round) startServers() (*redistest.Group, error) {
-	args := []string{"--maxmemory-policy", r.policy}
-	switch r.topology {
-	case sentinel:
-		return redistest.StartSentinel(args...)
-	case cluster:
-		return redistest.StartReplicatedCluster(args...)
-	default:
-		server, err := redistest.Start(args...)
-		return &redistest.Group{Servers: []*redistest.Server{server}}, err
-	}
+	layout := map[topology]redistest.Layout{
+		sentinel: {Replicas: 1, Sentinels: 1}, sentinels: {Replicas: 2, Sentinels: 3}, cluster: {Replicas: 1, Cluster: true}, byHand: {Replicas: 1},
+	}[r.topology]
+	layout.Wired, layout.DownAfter = true, r.downAfter
+	return layout.Start("--maxmemory-policy", r.policy)
 }
 
-// start runs a new worker on p's network, and waits until it has met the server.
+// start runs a new worker on p's network. It locks as soon as it can.
 func (r *round) start(p *process, squat bool) error {
-	r.started++
-	id, addrs := r.started, r.group.Addrs()
-	if r.topology == sentinel {
-		addrs = []string{r.group.SentinelNodes[0].Addr}
-	}
-	encoded, err := json.Marshal(spec{r.seed<<8 + uint64(id), r.topology, addrs, p.network.routes, r.ttl, squat})
+	id, options := int(r.started.Add(1)), r.group.Options()
+	encoded, err := json.Marshal(spec{
+		Seed: r.seed<<8 + uint64(id), Cluster: options.IsClusterMode, MasterName: options.MasterName, Addrs: options.Addrs,
+		Proxies: p.network.routes, TTL: r.ttl, Squat: squat, OnlySlow: r.squatter,
+	})
 	if err != nil {
 		return err
 	}
@@ -151,7 +155,7 @@ func (r *round) start(p *process, squat bool) error {
 	go func() {
 		defer close(p.done)
 		for lines := bufio.NewScanner(stdout); lines.Scan(); {
-			e := event{Worker: id}
+			e := event{Worker: id, Slot: p.slot}
 			if json.Unmarshal(lines.Bytes(), &e) == nil {
 				r.history.add(e)
 			}
@@ -178,9 +182,7 @@ func (r *round) failedWorkers() (err error) {
 	for _, p := range r.workers {
 		select {
 		case <-p.done:
-			if p.cmd != nil { // not killed on purpose
-				err = errors.Join(err, p.err)
-			}
+			err = errors.Join(err, p.err)
 		default:
 		}
 	}

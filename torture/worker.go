@@ -35,13 +35,16 @@ const (
 
 // spec tells a worker process what to do.
 type spec struct {
-	Seed     uint64
-	Topology topology
-	Addrs    []string
-	Proxies  map[string]string // the way to each server
-	TTL      time.Duration
+	Seed       uint64
+	Cluster    bool
+	MasterName string
+	Addrs      []string
+	Proxies    map[string]string // the way to each server
+	TTL        time.Duration
 	// Squat makes it take the slow lock once, and keep it until it is told of a loss.
 	Squat bool
+	// OnlySlow leaves out the other contended locks.
+	OnlySlow bool
 }
 
 // worker locks at random, and reports on stdout until its stdin is closed.
@@ -62,7 +65,7 @@ func work(encoded string) error {
 	rdb := w.connect()
 	var err error
 	w.locks, err = remutex.New(rdb, remutex.WithTTL(w.TTL), remutex.WithLogger(slog.New(slog.DiscardHandler)),
-		remutex.WithOnLost(func(name string, _ error) { w.report(event{Kind: lossEvent, Lock: name}) }))
+		remutex.WithOnLost(func(name string, err error) { w.report(event{Kind: lossEvent, Lock: name, Fault: err.Error()}) }))
 	if err != nil {
 		return err
 	}
@@ -70,22 +73,20 @@ func work(encoded string) error {
 	w.ending = ending
 	go func() { _, _ = io.Copy(io.Discard, os.Stdin); end() }()
 
-	// A process that has never met the server cannot know of its restart.
-	hello := w.locks.Mutex("hello:" + strconv.Itoa(os.Getpid()))
-	hello.Lock()
 	w.report(event{Kind: readyEvent})
-	hello.Unlock()
 	var goroutines errgroup.Group
 	if w.Squat {
 		goroutines.Go(w.squat)
+	} else {
+		goroutines.Go(w.takeFreeLocks)
 	}
-	for i := 0; i < goroutinesPerWorker && !w.Squat; i++ {
+	for i := 0; i < goroutinesPerWorker && !w.Squat && (i == 0 || !w.OnlySlow); i++ {
 		goroutines.Go(func() (err error) {
 			random := rand.New(rand.NewPCG(w.Seed, uint64(i)))
 			for err == nil && ending.Err() == nil {
 				switch {
 				case i == 0:
-					err = w.visit(random, slowLock, 3*w.TTL)
+					err = w.visit(random, slowLock, min(3*w.TTL, 20*time.Second))
 				case i == 1 && random.IntN(4) == 0:
 					err = w.burst(random)
 				default:
@@ -108,10 +109,8 @@ func work(encoded string) error {
 }
 
 func (w *worker) connect() redis.UniversalClient {
-	options := &redis.UniversalOptions{Addrs: w.Addrs, IsClusterMode: w.Topology == cluster}
-	if w.Topology == sentinel {
-		options.MasterName = redistest.MasterName
-	}
+	// The timeout is the one that docs/failures.md advises.
+	options := &redis.UniversalOptions{Addrs: w.Addrs, IsClusterMode: w.Cluster, MasterName: w.MasterName, ReadTimeout: time.Second}
 	options.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
 		proxy, known := w.Proxies[addr]
 		if !known {
@@ -127,6 +126,20 @@ func (w *worker) report(e event) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	_ = w.out.Encode(e) // fails only when nobody listens any more
+}
+
+// takeFreeLocks reports how long it takes to get locks that nobody else wants.
+func (w *worker) takeFreeLocks() error {
+	for i := 0; w.ending.Err() == nil; i++ {
+		mu, asked := w.locks.Mutex(fmt.Sprint("free:", w.Seed, ":", i)), now()
+		mu.Lock()
+		w.report(event{Kind: waitEvent, From: asked})
+		if err := unexpected(mu.UnlockContext(context.Background()), remutex.ErrLost, remutex.ErrUnavailable); err != nil {
+			return err
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
+	return nil
 }
 
 func (w *worker) squat() error {

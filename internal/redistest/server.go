@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -161,9 +162,10 @@ func isFree(port int) bool {
 	return err == nil && l.Close() == nil
 }
 
-// Revive starts the server's process, from its snapshot if it has saved one.
-func (s *Server) Revive() error {
-	s.process = exec.Command(binary, s.args...)
+// Revive starts the server's process, from its snapshot if it has saved one. args
+// are for this run only.
+func (s *Server) Revive(args ...string) error {
+	s.process = exec.Command(binary, slices.Concat(s.args, args)...)
 	DieWithParent(s.process)
 	var output strings.Builder
 	s.process.Stdout, s.process.Stderr = &output, &output
