@@ -68,7 +68,7 @@ func (b *bid) adopt(cfg *config) bool {
 // and a bare ErrBusy when a single try finds the lock taken.
 func (b *bid) await(ctx context.Context, p patience) (term, error) {
 	pauses := pauses{cfg: b.lease.cfg, restart: p == forever}
-	var closedSince instant // when a try first found the server closed
+	var closed closedSince
 	for {
 		t, refusal, err := b.attempt(ctx, &pauses)
 		switch {
@@ -77,7 +77,7 @@ func (b *bid) await(ctx context.Context, p patience) (term, error) {
 		case refusal == nil:
 			b.end()
 			return t, nil
-		case !b.queue && b.waitsOut(ctx, refusal, &closedSince):
+		case !b.queue && closed.waitsOut(ctx, refusal, b.lease.now()):
 		case !b.queue || store.IsPermanent(refusal):
 			return term{}, refusal
 		case !pauses.next(b.lease.now()):
@@ -86,16 +86,21 @@ func (b *bid) await(ctx context.Context, p patience) (term, error) {
 	}
 }
 
+// closedSince is when a try first found its server closed, and when it first found
+// one that was promoted. In a failover it may meet the old primary first.
+type closedSince struct{ first, promoted instant }
+
 // waitsOut reports whether a try should ask again because refusal is a closure
 // that ends soon enough.
-func (b *bid) waitsOut(ctx context.Context, refusal error, closedSince *instant) bool {
+func (c *closedSince) waitsOut(ctx context.Context, refusal error, now instant) bool {
 	closure, closed := errors.AsType[server.Closure](refusal)
 	if deadline, bounded := ctx.Deadline(); !closed || bounded && time.Until(deadline) < closure.Left {
 		return false
 	}
-	now := b.lease.now()
-	*closedSince = cmp.Or(*closedSince, now)
-	return now+closure.Left <= *closedSince+tryClosure+askEvery/2 // each answer dates the end a little differently
+	if c.first = cmp.Or(c.first, now); closure.Cause == server.Promoted {
+		c.promoted = cmp.Or(c.promoted, now)
+	}
+	return now+closure.Left <= max(c.first, c.promoted)+tryClosure+askEvery/2 // each answer dates the end a little differently
 }
 
 // attempt waits for the lease or a refusal, and asks whenever that is due.

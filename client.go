@@ -90,9 +90,11 @@ func (c *Client) Close() error {
 	for _, l := range c.watchdog.all() {
 		l.interrupt()
 	}
+	limit := time.Now().Add(closeWait)
+	c.store.Settle()
 	c.store.Close()
 	// Polling here spares every lock and unlock a signal.
-	for limit := time.Now().Add(closeWait); time.Now().Before(limit); time.Sleep(200 * time.Microsecond) {
+	for ; time.Now().Before(limit); time.Sleep(200 * time.Microsecond) {
 		if c.unfinished.Load() == 0 && c.store.Idle() {
 			return nil
 		}

@@ -32,7 +32,7 @@ func TestMain(m *testing.M) {
 		return
 	}
 	// Tests on real servers mostly wait, so more can run than there are cores.
-	_ = flag.Set("test.parallel", "12")
+	_ = flag.Set("test.parallel", "24")
 	goleak.VerifyTestMain(m)
 }
 

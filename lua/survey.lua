@@ -8,7 +8,8 @@
 --            one with the stamp `was`. opens is when its closure ends, or 0.
 -- Results
 --   {info, now, sentinels, stamp, record, run, mark, longest}
---     info       INFO and the statistics of a few commands, or its error
+--     info       INFO, the statistics of a few commands and a Cluster node's
+--                id; or the error of INFO
 --     sentinels  how many listen to the Sentinels' channel; -1 if denied
 --     the rest   fields of the ledger; longest is a TTL in ms
 
@@ -25,7 +26,10 @@ elseif find(info, 'run_id:', 1, true) then
   for _, command in ipairs(type(commands) == 'string' and {'psync', 'sync', 'replicaof', 'slaveof'} or {}) do
     info = info .. (match(commands, '\r\ncmdstat_' .. command .. ':calls=%d+') or '')
   end
-  if not find(info, 'cluster_enabled:1', 1, true) then
+  if find(info, 'cluster_enabled:1', 1, true) then
+    local id = pcallRedis('CLUSTER', 'MYID')
+    if type(id) == 'string' then info = info .. '\r\nnode_id:' .. id end
+  else
     sentinels = pcallRedis('PUBSUB', 'NUMSUB', '__sentinel__:hello')[2] or -1
   end
 end

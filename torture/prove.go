@@ -90,7 +90,7 @@ var proofs = []proof{
 	},
 	{
 		protection: "the closure of a server that is known to have restarted", finding: errTwoHolders,
-		file: closureFile, from: "if r.Forgot != 0 {", to: "if false {",
+		file: closureFile, from: "if forgot != 0 {", to: "if false {",
 		topology: standalone, ttl: 10 * time.Second, fault: cutOff(12*time.Second, blow.restartEmpty),
 	},
 	{

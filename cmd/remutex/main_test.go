@@ -36,7 +36,7 @@ func TestMain(m *testing.M) {
 	if output, err := exec.Command("go", "build", "-o", binary, ".").CombinedOutput(); err != nil {
 		log.Fatalf("%v\n%s", err, output)
 	}
-	_ = flag.Set("test.parallel", "8") // the tests mostly wait
+	_ = flag.Set("test.parallel", "24") // the tests mostly wait
 	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
 		_ = os.RemoveAll(dir)
 		os.Exit(status)

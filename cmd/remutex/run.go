@@ -56,6 +56,7 @@ type job struct {
 	busyStatus                uint8
 
 	locks      *remutex.Client
+	released   bool
 	signals    chan os.Signal
 	registered *os.File // the register of the run that this one is nested in
 }
@@ -133,7 +134,8 @@ func (j *job) run(ctx context.Context, argv []string) (err error) {
 	heirs := newRegister()
 	defer heirs.remove()
 	result := j.supervise(held, hold{fence, j.ttl, heirs.path}, heirs, path, argv)
-	if err := mu.UnlockContext(ctx); errors.Is(err, remutex.ErrLost) {
+	err = mu.UnlockContext(ctx)
+	if j.released = err == nil; errors.Is(err, remutex.ErrLost) {
 		return exit{status: exitLost} // the library has logged it
 	}
 	return result
@@ -146,9 +148,13 @@ func (j *job) close() {
 		_ = j.locks.Close() // what it leaves expires
 		close(closed)
 	}()
+	patience := 500 * time.Millisecond
+	if j.released {
+		patience = 3 * time.Second // a failover may have lost the release
+	}
 	select {
 	case <-closed:
-	case <-time.After(500 * time.Millisecond):
+	case <-time.After(patience):
 	}
 }
 

@@ -88,6 +88,11 @@ func TestACronJobRunsOnACacheThatTurnsOver(t *testing.T) {
 		})
 		r.within(0, func() { r.process().visit("job") })
 	}
+	r.within(evictionWait, func() {
+		for _, prefix := range []string{"a:", "b:", "c:"} {
+			daemon.visit("job", remutex.WithPrefix(prefix))
+		}
+	})
 }
 
 func TestAHolderNoticesThatEvictionWasTurnedOn(t *testing.T) {

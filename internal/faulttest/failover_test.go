@@ -83,14 +83,53 @@ func TestLockingFromANewProcessJustAfterAPlannedPromotion(t *testing.T) {
 	old.visit("n")
 	r.failOver(r.shard("n"))
 	// This one never hears of the switch, and stays for as long as the old primary lets it.
-	options := r.Options()
-	options.MasterName, options.Addrs = "", r.Addrs()[:1]
-	stuck := r.processWith(options)
-	waiting, cancel := context.WithTimeout(ctx, 8*time.Second)
-	defer cancel()
-	_, err := stuck.lock(waiting, "n")
-	r.that(errors.Is(err, remutex.ErrUnavailable), "on the old primary: %v", err)
+	r.stuckOn(r.Servers[0], 0).isRefused("n", 8*time.Second)
 	old.visit("n")
+}
+
+// stuckOn returns a process that knows of no other server.
+func (r *rig) stuckOn(s *redistest.Server, readTimeout time.Duration) *process {
+	options := r.Options()
+	options.ReadTimeout, options.MasterName, options.Addrs = readTimeout, "", []string{s.Public()}
+	return r.processWith(options)
+}
+
+// isRefused checks that p does not get a lock on its server within d.
+func (p *process) isRefused(name string, d time.Duration) {
+	p.Helper()
+	waiting, cancel := context.WithTimeout(ctx, d)
+	defer cancel()
+	_, err := p.lock(waiting, name)
+	p.that(errors.Is(err, remutex.ErrUnavailable), "on the old primary: %v", err)
+}
+
+func TestAnOldPrimaryThatComesBackEmptyGrantsNothing(t *testing.T) {
+	r := start(t, failsOver)
+	h := r.prompt().hold("n")
+	r.Servers[0].Kill()
+	h.found()
+	r.ok(r.Servers[0].Revive())
+	r.stuckOn(r.Servers[0], 0).isRefused("n", 9*time.Second)
+	h.keptAndUnlocked()
+}
+
+// No record says how many replicas there were, and the one on this side acknowledges everything.
+func TestAPrimaryThatIsFirstUsedWhileItIsCutOffGrantsNothing(t *testing.T) {
+	r := start(t, failsOverByVote)
+	primary := r.Servers[0]
+	late := r.stuckOn(primary, 0)
+	r.Network.Cut(primary.Machine, r.Servers[1].Machine, r.SentinelNodes[0].Machine, late.machine)
+	r.ok(primary.Admin.ConfigSet(ctx, "repl-timeout", "3").Err())
+	r.ok(primary.AwaitReplicas(1))
+	late.isRefused("n", 7*time.Second)
+}
+
+func TestAReplicaThatOnceReconnectedCostsOneShortWait(t *testing.T) {
+	r := start(t, watched)
+	r.ok(r.Servers[0].Admin.ClientKillByFilter(ctx, "type", "replica").Err())
+	r.ok(r.Servers[0].AwaitReplicas(1))
+	r.within(4500*time.Millisecond, func() { r.process().visit("n") })
+	r.within(0, func() { r.process().visit("n") })
 }
 
 // A holder moves to the new primary, and its lock runs out on the old one, which still takes writes.
@@ -192,9 +231,7 @@ func TestAPrimaryThatIsCutOffWithClients(t *testing.T) {
 		r := start(t, s.layout)
 		h, rival := r.prompt().hold("n"), r.prompt()
 		primary, _ := r.shard("n")
-		options := r.Options()
-		options.ReadTimeout, options.MasterName, options.Addrs = time.Second, "", []string{primary.Public()}
-		late := r.processWith(options)
+		late := r.stuckOn(primary, time.Second)
 		r.Network.Cut(append(s.with(r), primary.Machine, h.machine, late.machine)...)
 		r.within(30*time.Second, func() { h.rival(rival).enters() })
 		got, err := late.try("other") // a new process on the wrong side
@@ -214,9 +251,7 @@ func TestAFrozenPrimaryThatWakesAfterAFailover(t *testing.T) {
 		slow(t)
 		r := start(t, layout)
 		primary, _ := r.shard("n")
-		options := r.Options()
-		options.ReadTimeout, options.MasterName, options.Addrs = -1, "", []string{primary.Public()}
-		stuck := r.processWith(options) // it waits for the old primary, however long
+		stuck := r.stuckOn(primary, -1) // it waits for an answer, however long
 		stuck.visit("n")
 		r.ok(primary.Freeze())
 		h := r.prompt().hold("n")
@@ -283,4 +318,22 @@ func TestAHolderReclaimsItsLockOnAServerThatIsThePrimaryAgain(t *testing.T) {
 	r.Network.Heal()
 	r.primary.Store(first)
 	h.isOn(first)
+}
+
+func TestAProcessThatLocksOnceDuringAPlannedFailover(t *testing.T) {
+	r := start(t, watched)
+	leaving := r.process()
+	h := leaving.hold("n")
+	r.failOver(r.shard("n"))
+	tried := make(chan error, 1)
+	go func() {
+		got, err := r.process().try("n") // it meets the old primary's pause, and then the new one's closure
+		if !got && err == nil {
+			err = errors.New("the lock is still taken")
+		}
+		tried <- err
+	}()
+	h.keptAndUnlocked()
+	r.ok(leaving.Close())
+	r.ok(<-tried)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -61,9 +62,17 @@ func TestARestartCostsNoHoldAndLetsNobodyIn(t *testing.T) {
 }
 
 func TestAHolderReclaimsThousandsOfLocksInTime(t *testing.T) {
-	each(t, map[string]redistest.Layout{"alone": alone, "Cluster": cluster}, func(t *testing.T, layout redistest.Layout) {
-		r := start(t, layout)
+	type setUp struct {
+		layout  redistest.Layout
+		wrapped bool
+	}
+	slow(t)
+	apart(t, map[string]setUp{"alone": {alone, false}, "Cluster": {cluster, false}, "wrapped": {cluster, true}}, func(t *testing.T, s setUp) {
+		r := start(t, s.layout)
 		p := r.process()
+		if s.wrapped {
+			p.Client = p.newClient(hidden{p.rdb})
+		}
 		holds := make([]*hold, 2000)
 		done := make(chan error)
 		for i := range holds {
@@ -132,13 +141,16 @@ func TestANewServerIsWaitedForOnce(t *testing.T) {
 	each(t, map[string]redistest.Layout{"alone": alone, "Cluster": cluster}, func(t *testing.T, layout redistest.Layout) {
 		r := start(t, layout)
 		r.within(0, func() { r.process(remutex.WithRestartGrace(0)).visit("{n}") })
-		r.that(r.process().status().ClosedFor > 0, "it is open at once")
+		first := r.process()
 		r.within(2500*time.Millisecond, func() {
-			for i := range 20 {
-				got, err := r.process().try(fmt.Sprint(i))
+			began := time.Now()
+			for _, name := range []string{"a", "b", "c"} { // in a Cluster, one on each node
+				got, err := first.try(name)
 				r.that(got, "got %v", err)
 			}
+			r.that(time.Since(began) > time.Second, "it did not wait")
 		})
+		r.within(0, func() { r.process().visit("d") })
 
 		for _, flush := range []string{"flushall", "flushdb"} {
 			old := r.process()
@@ -162,6 +174,37 @@ func TestASlotThatHasMovedIsNotWaitedFor(t *testing.T) {
 		h := old.hold(name + "held")
 		r.ok(r.MoveSlot("remutex:"+name, func() {}))
 		r.within(0, func() { r.process().visit(name); old.visit(name); r.process().visit("{b}") })
+		h.keptAndUnlocked()
+	}
+}
+
+func TestASlotThatMovesToANewNodeIsNoRestart(t *testing.T) {
+	r := start(t, cluster)
+	idle := r.process()
+	const name = "{" + ledger + "}"
+	idle.visit(name)
+	slot, from, _ := r.Shard(ledger)
+	r.eventually("a second to pass", func() bool { return from.Info("server", "uptime_in_seconds") >= "4" })
+	added, err := r.AddServer()
+	r.ok(errors.Join(err, added.Admin.ClusterMeet(ctx, "127.0.0.1", from.PublicPort).Err()))
+	r.eventually("it to join", func() bool {
+		return !slices.ContainsFunc(r.Servers, func(s *redistest.Server) bool {
+			nodes := s.Admin.ClusterNodes(ctx).Val()
+			return strings.Count(nodes, "master") < 4 || !strings.Contains(s.Admin.ClusterInfo(ctx).Val(), "state:ok")
+		})
+	})
+	r.ok(r.MoveSlotTo(slot, from, added, func() {}))
+	r.within(2500*time.Millisecond, func() { r.process().visit(name) })
+	r.within(0, func() { idle.visit(name); idle.visit(name); r.process().visit(name) })
+}
+
+func TestAHolderKeepsItsLockWhileItsSlotIsHalfMoved(t *testing.T) {
+	r := start(t, cluster)
+	direct, wrapped := r.process(remutex.WithTTL(2*time.Second)), r.process()
+	wrapped.Client = wrapped.newClient(hidden{wrapped.rdb}, remutex.WithTTL(2*time.Second))
+	holds := []*hold{direct.hold("{n}direct"), wrapped.hold("{n}wrapped")}
+	r.ok(r.MoveSlot("{n}", func() { holds[0].lasts(2500 * time.Millisecond) }))
+	for _, h := range holds {
 		h.keptAndUnlocked()
 	}
 }

@@ -24,7 +24,7 @@ import (
 
 var (
 	ctx      = context.Background()
-	withSlow = flag.Bool("slow", false, "also run the tests that take over 20 s")
+	withSlow = flag.Bool("slow", false, "also run the tests that take over 30 s, or much CPU")
 )
 
 const (
@@ -44,7 +44,7 @@ var (
 
 func TestMain(m *testing.M) {
 	logging.Disable()
-	_ = flag.Set("test.parallel", "64") // they mostly wait
+	_ = flag.Set("test.parallel", "100") // they mostly wait
 	// go-redis takes a moment to give up dialling a server that has gone.
 	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
 }
@@ -58,6 +58,11 @@ func slow(t *testing.T) {
 // each runs a test once for each of its cases, side by side.
 func each[T any](t *testing.T, cases map[string]T, test func(*testing.T, T)) {
 	t.Parallel()
+	apart(t, cases, test)
+}
+
+// apart is each, but not beside other tests, whose timing its load would upset.
+func apart[T any](t *testing.T, cases map[string]T, test func(*testing.T, T)) {
 	for name, c := range cases {
 		t.Run(name, func(t *testing.T) { test(t, c) })
 	}
@@ -71,6 +76,9 @@ type rig struct {
 	primary atomic.Pointer[redistest.Server]
 }
 
+// starting counts the tests that are starting servers, which takes enough CPU to upset the timing of others.
+var starting atomic.Int64
+
 func start(t *testing.T, layout redistest.Layout, args ...string) *rig {
 	t.Helper()
 	if runtime.GOOS != "linux" {
@@ -78,7 +86,13 @@ func start(t *testing.T, layout redistest.Layout, args ...string) *rig {
 	}
 	t.Parallel()
 	layout.Wired = true
-	r := &rig{T: t, Group: redistest.Run(t, layout.Start, args...)}
+	r := &rig{T: t}
+	func() {
+		starting.Add(1)
+		defer starting.Add(-1)
+		r.Group = redistest.Run(t, layout.Start, args...)
+	}()
+	r.eventually("the other tests' servers", func() bool { return starting.Load() == 0 })
 	r.primary.Store(r.Servers[0])
 	return r
 }
@@ -166,7 +180,7 @@ func (p *process) newClient(rdb redis.UniversalClient, opts ...remutex.Option) *
 		p.Network.Kill(p.machine) // first, so that nothing waits for a server that is gone
 		_ = p.rdb.Close()
 		_ = c.Close()
-		if p.Failed() {
+		if p.Failed() && p.log.String() != "" {
 			p.Logf("the log of a process:\n%s", p.log)
 		}
 	})

@@ -42,17 +42,24 @@ func TestAStallOfSixSecondsJustAfterAHandOver(t *testing.T) {
 }
 
 func TestAStallOfThreeSecondsWhileAReplicaIsSick(t *testing.T) {
-	each(t, map[string]redistest.Layout{"a pair": pair, "Sentinel": watched}, func(t *testing.T, layout redistest.Layout) {
-		r := start(t, layout)
+	type moment struct {
+		layout redistest.Layout
+		after  time.Duration // which decides how old the latest renewal and the latest hello are
+	}
+	each(t, map[string]moment{
+		"a pair":          {pair, 750 * time.Millisecond},
+		"Sentinel":        {watched, 750 * time.Millisecond},
+		"Sentinel, later": {watched, 1550 * time.Millisecond},
+		"Sentinel, last":  {watched, 2350 * time.Millisecond},
+	}, func(t *testing.T, m moment) {
+		r := start(t, m.layout)
 		p := r.process()
 		p.visit("n")
 		r.ok(r.Servers[1].Freeze())
 		h := p.hold("n") // which has never had more than a short lease
-		for _, phase := range []time.Duration{700 * time.Millisecond, 2900 * time.Millisecond} {
-			h.lasts(phase)
-			r.stall(r.Servers[0], 3*time.Second)
-		}
-		h.lasts(2 * time.Second)
+		h.lasts(m.after)
+		r.stall(r.Servers[0], 3*time.Second)
+		h.lasts(7 * time.Second)
 		h.keptAndUnlocked()
 	})
 }
@@ -70,8 +77,11 @@ func TestPooledConnectionsDieSilently(t *testing.T) {
 	blocked.Wait()
 	stranded := r.Network.Strand(p.machine)
 	r.that(stranded >= 10, "only %d connections died", stranded)
-	h.lasts(11 * time.Second)
+	h.lasts(9 * time.Second)
 	r.within(2*time.Second, func() { p.visit("other") })
+	h.lasts(5500 * time.Millisecond) // requests still hang, but they hold up no later one
+	got, err := p.try("other")
+	r.that(got, "got %v", err)
 	h.keptAndUnlocked()
 }
 

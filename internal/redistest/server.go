@@ -15,6 +15,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -158,6 +159,9 @@ func (s *Server) reservePort() (int, error) {
 }
 
 func isFree(port int) bool {
+	// A child that is forked meanwhile would keep the port open until it execs.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	l, err := net.Listen("tcp", "127.0.0.1:"+strconv.Itoa(port))
 	return err == nil && l.Close() == nil
 }

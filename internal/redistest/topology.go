@@ -162,12 +162,13 @@ func (g *Group) primaryOf(sentinel *Server) *Server {
 	if errors.Join(sentinel.Admin.Process(ctx, master), sentinel.Admin.Process(ctx, replicas)) != nil {
 		return nil
 	}
-	m := master.Val()
+	// A Sentinel takes a tool that follows the stream for a replica on port 0, for ever.
+	m, known := master.Val(), slices.DeleteFunc(replicas.Val(), func(r map[string]string) bool { return r["port"] == "0" })
 	i := slices.IndexFunc(g.Servers, func(s *Server) bool { return s.PublicPort == m["port"] })
-	if i < 0 || m["flags"] != "master" || m["num-other-sentinels"] != fmt.Sprint(g.Sentinels-1) || len(replicas.Val()) != g.Replicas {
+	if i < 0 || m["flags"] != "master" || m["num-other-sentinels"] != fmt.Sprint(g.Sentinels-1) || len(known) != g.Replicas {
 		return nil
 	}
-	for _, r := range replicas.Val() {
+	for _, r := range known {
 		if r["flags"] != "slave" || r["master-link-status"] != "ok" || r["master-port"] != m["port"] {
 			return nil
 		}
@@ -252,12 +253,17 @@ func (g *Group) Shard(key string) (slot int, primary, replica *Server) {
 // MoveSlot moves key's slot to another primary, one key at a time. It calls
 // step after each stage, while the slot is on two nodes.
 func (g *Group) MoveSlot(key string, step func()) error {
-	ctx := context.Background()
 	slot, from, _ := g.Shard(key)
-	others := slices.DeleteFunc(slices.Clone(g.Servers), func(s *Server) bool {
-		return s == from || !s.IsPrimary()
-	})
-	to := others[0]
+	to := g.Servers[slices.IndexFunc(g.Servers, func(s *Server) bool { return s != from && s.IsPrimary() })]
+	if err := g.MoveSlotTo(slot, from, to, step); err != nil {
+		return err
+	}
+	return g.AwaitCluster()
+}
+
+// MoveSlotTo is MoveSlot between two given primaries.
+func (g *Group) MoveSlotTo(slot int, from, to *Server, step func()) error {
+	ctx := context.Background()
 	err := errors.Join(
 		to.Admin.Do(ctx, "cluster", "setslot", slot, "importing", from.NodeID()).Err(),
 		from.Admin.Do(ctx, "cluster", "setslot", slot, "migrating", to.NodeID()).Err())
@@ -269,11 +275,9 @@ func (g *Group) MoveSlot(key string, step func()) error {
 		}
 		err = from.Admin.Do(ctx, "migrate", "127.0.0.1", to.Port, keys[0], 0, 5000, "replace").Err()
 	}
-	for _, s := range []*Server{to, from, others[1]} {
+	others := slices.DeleteFunc(slices.Clone(g.Servers), func(s *Server) bool { return s == to || s == from || !s.IsPrimary() })
+	for _, s := range append([]*Server{to, from}, others...) {
 		err = errors.Join(err, s.Admin.Do(ctx, "cluster", "setslot", slot, "node", to.NodeID()).Err())
 	}
-	if err != nil {
-		return err
-	}
-	return g.AwaitCluster()
+	return err
 }

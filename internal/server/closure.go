@@ -54,12 +54,12 @@ const (
 
 var explanations = [...]string{
 	Started:   "it started a moment ago, and holders from before a restart must be able to reclaim their locks (WithRestartGrace sets this wait)",
-	Restarted: "it lost its locks in a restart, and their leases must run out (the wait is a TTL; WithRestartGrace replaces it)",
+	Restarted: "it lost its locks in a restart or a switch of servers, and their leases must run out (the wait is a TTL; WithRestartGrace replaces it)",
 	Grace:     "it has not been up for the time that WithRestartGrace asks for",
 	Promoted:  "it was promoted from a replica, and leases that it never received must run out (no setting shortens this wait)",
 	ReplicaLags: "a replica stopped keeping up and may have been promoted " +
 		"(with WithReplicaAcks, a fixed number of acknowledgements decides instead)",
-	Unconfirmed: "a replica is not keeping up, and too few Sentinels confirm that this server is still the primary " +
+	Unconfirmed: "a replica is missing or lags, and too few Sentinels confirm that this server is still the primary " +
 		"(with WithReplicaAcks, a fixed number of acknowledgements decides instead)",
 	Evicted: "it may have evicted locks, and their holders must be able to reclaim them " +
 		"(a maxmemory-policy other than allkeys-* avoids this wait)",
@@ -92,7 +92,8 @@ func (s *Server) Closure(c Caller, now Instant) Closure {
 	}
 	// A Sentinel that has promoted a replica names the old primary until it sees that it worked.
 	trusted := now + s.record.LagBegan.add(sentinelDelay).sub(s.clock(now))
-	if c.Acks == AutoAcks && s.Lagging(now) && !s.inOfficeAt(max(now-pauseTime, trusted), now) {
+	doubted := s.Lagging(now) && !s.inOfficeAt(max(now-pauseTime, trusted), now) || s.record.Unvouched && s.underSentinels(now)
+	if c.Acks == AutoAcks && doubted {
 		return Closure{Unconfirmed, askAgain}
 	}
 	return Closure{}
@@ -114,17 +115,18 @@ func (s *Server) opens(c Caller) (opens Time, cause Cause) {
 			opens, cause = t, why
 		}
 	}
-	longest := time.Duration(r.LongestMS) * time.Millisecond
+	forgot, longest := max(r.Forgot, r.Switched), time.Duration(r.LongestMS)*time.Millisecond
 	switch {
 	case c.Grace == 0:
 	case c.Grace != AutoGrace:
-		closeUntil(max(r.Boot, r.Forgot).add(c.Grace), Grace)
+		closeUntil(max(r.Boot, forgot).add(c.Grace), Grace)
 	default:
-		if r.Forgot != 0 {
-			closeUntil(r.Forgot.add(max(c.TTL, min(longest, othersTTL))), Restarted)
+		if forgot != 0 {
+			closeUntil(forgot.add(max(c.TTL, min(longest, othersTTL))), Restarted)
 		}
 		// An empty server cannot show that it has restarted, so any young one may have.
-		if !r.Settled && r.Seen.sub(r.Boot) < max(c.TTL, longest, othersTTL) {
+		// One that was long in loading may have outlasted its closure before a holder could reach it.
+		if !r.Settled && (forgot != 0 || r.Seen.sub(r.Boot) < max(c.TTL, othersTTL)) {
 			closeUntil(r.Seen.add(ReclaimTime), Started)
 		}
 	}
@@ -150,6 +152,7 @@ func (r *Record) settles() Time {
 func (s *Server) followClosure(now Time) {
 	r := &s.record
 	r.Boot, r.Seen, r.Forgot, r.LagBegan = min(r.Boot, now), min(r.Seen, now), min(r.Forgot, now), min(r.LagBegan, now)
+	r.Switched = min(r.Switched, now)
 	r.Settled = r.Settled || now >= r.settles()
 	r.Closed = min(r.Closed, now.add(othersTTL))
 	if opens, _ := s.opens(Caller{Grace: AutoGrace, Acks: AutoAcks}); opens > now {

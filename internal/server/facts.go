@@ -18,6 +18,7 @@ type Facts struct {
 	// Boot is no earlier than the start of the process, and at most a second later.
 	Boot    Time
 	Cluster bool
+	NodeID  string // in a Cluster, if it is known
 	// StartedEmpty is true if the server is known to have loaded nothing from disk.
 	StartedEmpty bool
 
@@ -32,6 +33,8 @@ type Facts struct {
 	Replicas []string
 	Online   int
 	Behind   bool
+	// Silence is the longest that one of them has not been heard from.
+	Silence time.Duration
 	// HadReplica says that a replica may have been attached lately, and Syncs is
 	// how often one has attached.
 	HadReplica bool
@@ -81,6 +84,7 @@ func ParseFacts(info string, now Time) Facts {
 	}
 	f.Boot = min(now, Time(seconds*1e6).add(time.Duration(1-number("uptime_in_seconds"))*time.Second))
 	f.Cluster = fields["cluster_enabled"] == "1"
+	f.NodeID = fields["node_id"]
 	f.StartedEmpty = fields["rdb_last_load_keys_loaded"] == "0" && fields["aof_enabled"] == "0"
 
 	// From Redis 7 on, a primary that loads its own snapshot has a second id too.
@@ -111,6 +115,7 @@ func (f *Facts) addFollower(line string, primaryOffset int64) {
 		return // a tool: it cannot be promoted, and WAIT does not count it
 	}
 	f.Replicas = append(f.Replicas, attribute(line, "ip")+":"+port)
+	f.Silence = max(f.Silence, time.Duration(parseInt(attribute(line, "lag"))+1)*time.Second)
 	online := attribute(line, "state") == "online"
 	if online {
 		f.Online++

@@ -17,6 +17,7 @@ type Record struct {
 	Seen      Time  `json:"seen"`
 	Inherited bool  `json:"inherited,omitempty"`
 	Forgot    Time  `json:"forgot,omitempty"`
+	Switched  Time  `json:"switched,omitempty"`
 	LongestMS int64 `json:"longest_ms,omitempty"`
 	Settled   bool  `json:"settled,omitempty"`
 	// Closed is the latest end of a closure that has been written to any ledger.
@@ -31,11 +32,14 @@ type Record struct {
 	LagSeen    Time   `json:"lag_seen,omitempty"`
 
 	// Its Sentinels; see sentinels.go.
-	Sentinels      int  `json:"sentinels,omitempty"`
-	Listeners      int  `json:"listeners,omitempty"`
-	ListenersSince Time `json:"listeners_since,omitempty"`
+	Sentinels      int    `json:"sentinels,omitempty"`
+	Listeners      int    `json:"listeners,omitempty"`
+	ListenersSince Time   `json:"listeners_since,omitempty"`
+	Name           string `json:"name,omitempty"`
+	InOffice       Time   `json:"in_office,omitempty"`
+	Unvouched      bool   `json:"unvouched,omitempty"`
 
-	// The server had evicted this many keys by then.
+	// See [Server.Evictions].
 	Evictions   int64 `json:"evictions,omitempty"`
 	EvictionsBy Time  `json:"evictions_by,omitempty"`
 }
@@ -55,37 +59,58 @@ func firstRecord(rep Report) Record {
 	if rep.HadReplica {
 		r.Replicas = 1 // one may have left a moment ago
 	}
+	// Some replicas stayed and one has left, or merely reconnected. If it was cut
+	// off and promoted, the acknowledgements of the others prove nothing.
+	r.Unvouched = rep.Sentinels > 0 && len(rep.Replicas) > 0 && rep.Syncs > int64(len(rep.Replicas))
 	old := rep.Record
 	r.Inherited = old.Run != "" || rep.GrantRun != "" && rep.GrantRun != rep.Run
 	// In a Cluster another node's ledger also arrives with its slot, which loses nothing.
 	moved := rep.Cluster && (rep.StartedEmpty || max(old.Stamp, rep.GrantedAt) > rep.Boot)
 	switch {
 	case rep.Promoted():
-		r.Replicas = max(r.Replicas, old.Replicas)
+		if r.Replicas = max(r.Replicas, old.Replicas); rep.Sentinels > 0 {
+			r.Sentinels = max(old.Sentinels, rep.Sentinels)
+		}
 	case r.Inherited && !moved:
-		r.forget(r.Boot, rep.Longest) // loaded from disk, without what was granted after the last save
+		r.forget(rep.Longest) // loaded from disk, without what was granted after the last save
 	}
 	return r
 }
 
-// forget records proof that the server had lost its locks by at.
-func (r *Record) forget(at Time, longest time.Duration) {
-	r.Forgot, r.LongestMS = earliest(r.Forgot, at), max(r.LongestMS, longest.Milliseconds())
+// forget records proof that the server lost its locks as it started.
+func (r *Record) forget(longest time.Duration) {
+	r.Forgot, r.LongestMS = r.Boot, max(r.LongestMS, longest.Milliseconds())
+}
+
+// switchTo records that the server has taken the place of an unrelated one,
+// which last answered at heard.
+func (r *Record) switchTo(heard, now Time, longest time.Duration) {
+	switch r.LongestMS = max(r.LongestMS, longest.Milliseconds()); {
+	case r.Switched > heard: // somebody else has dated it
+	case r.Seen > heard:
+		r.Switched = r.Seen
+	default:
+		r.Switched = now
+	}
 }
 
 // merge joins the client's record with the one that a ledger holds.
-func merge(mine, theirs Record, f *Facts) Record {
-	if !theirs.describes(f) {
+// The client's was last brought up to date at checked.
+func merge(mine Record, checked Time, rep *Report) Record {
+	theirs := rep.Record
+	if !rep.OnRecord() {
 		return mine
 	}
 	r := theirs
-	if mine.Stamp > theirs.Stamp {
+	// A record that has dropped a replica sooner than that is allowed was made without knowing of it.
+	forgetful := theirs.Replicas < mine.Replicas && rep.Now.sub(earliest(checked, mine.FewerSince)) < replicaMemory
+	if mine.Stamp > theirs.Stamp || forgetful {
 		r = mine
 	}
 	r.Parent = max(mine.Parent, theirs.Parent) // one may be empty; see describes
 	r.Boot, r.Seen = min(mine.Boot, theirs.Boot), min(mine.Seen, theirs.Seen)
 	r.Forgot, r.LongestMS = earliest(mine.Forgot, theirs.Forgot), max(mine.LongestMS, theirs.LongestMS)
-	r.Closed = max(mine.Closed, theirs.Closed)
+	r.Closed, r.Switched = max(mine.Closed, theirs.Closed), max(mine.Switched, theirs.Switched)
 	r.Inherited, r.Settled = mine.Inherited || theirs.Inherited, mine.Settled || theirs.Settled
 	return r
 }
@@ -93,15 +118,6 @@ func merge(mine, theirs Record, f *Facts) Record {
 func (r *Record) stampIfChanged(before Record, now Time) {
 	if *r != before {
 		r.Stamp = max(now, r.Stamp+1)
-	}
-}
-
-// followEvictions dates the count of evicted keys. A ledger that is found
-// missing while the count is still the same was gone by that date, so a Cluster
-// waits once for all its slots. A single server has one ledger, and no need of it.
-func (r *Record) followEvictions(rep Report) {
-	if rep.Cluster && rep.EvictsAnyKey() && r.Evictions != rep.Evictions {
-		r.Evictions, r.EvictionsBy = rep.Evictions, rep.Now
 	}
 }
 

@@ -51,9 +51,16 @@ func (s *Server) Lagging(now Instant) bool {
 		s.Replicas() > 0 && r.missed > r.acked && now-r.missed < missMemory
 }
 
+// LongLagging reports a lag that has outlasted its pause.
+func (s *Server) LongLagging(now Instant) bool {
+	return s.Lagging(now) && s.record.LagBegan != 0 && s.clock(now).sub(s.record.LagBegan) >= pauseTime
+}
+
 // InDoubt reports whether it is worth asking the replicas again, although no lock needs it.
 func (s *Server) InDoubt(now Instant) bool {
-	return s.Lagging(now) || s.Replicas() > 0 && s.replicas.firstMiss != 0
+	r := &s.replicas
+	heardOfLag := s.record.LagBegan != 0 && (r.acked == 0 || s.clock(r.acked) < s.record.LagSeen)
+	return s.Lagging(now) || s.Replicas() > 0 && (r.firstMiss != 0 || heardOfLag)
 }
 
 // Acknowledged returns a time before which all replicas have every write that had been answered.
@@ -62,8 +69,9 @@ func (s *Server) Acknowledged() Instant { return s.replicas.acked }
 func (s *Server) followReplicas(rep Report) {
 	r, attached := &s.record, len(rep.Replicas)
 	if rep.Syncs != r.Syncs {
-		if rep.Syncs > r.Syncs && rep.HadReplica {
-			r.Replicas = max(r.Replicas, 1) // even if nobody saw it
+		// More have attached than are new. One may have come and gone while nobody looked.
+		if rep.Syncs-r.Syncs > int64(max(0, attached-r.Replicas)) && rep.HadReplica {
+			r.Replicas, r.Unvouched = max(r.Replicas, 1), r.Unvouched || s.Sentinels() > 0 && r.LagBegan == 0 && attached > 0
 		}
 		r.Syncs, r.FewerSince = rep.Syncs, 0
 	}
@@ -72,8 +80,7 @@ func (s *Server) followReplicas(rep Report) {
 		r.Replicas, r.FewerSince = attached, 0
 	case r.FewerSince == 0:
 		r.FewerSince = rep.Now
-	case rep.Now.sub(r.FewerSince) >= replicaMemory && s.sentinelsAgree(rep.Received):
-		// It has left for good. Without the Sentinels' word, it is this server that may be cut off.
+	case s.replicaHasLeft(rep.Received):
 		r.Replicas, r.FewerSince = attached, 0
 	}
 	r.Addresses = withAddresses(r.Addresses, rep.Replicas)
@@ -87,10 +94,17 @@ func (s *Server) followReplicas(rep Report) {
 		}
 	case lagging && rep.Now.sub(r.LagSeen) > lagMemory/4:
 		r.LagSeen = rep.Now
-	case !lagging && (s.Replicas() == 0 || rep.Now.sub(r.LagSeen) > lagMemory && s.replicas.acked != 0 && s.replicas.firstMiss == 0):
+	case !lagging && (s.Replicas() == 0 || rep.Now.sub(r.LagSeen) > lagMemory && s.replicas.firstMiss == 0 && rep.Silence <= 2*time.Second):
 		r.LagBegan, r.LagSeen = 0, 0
 	}
 	s.replicas.unrecorded = false
+	s.recordVouching(rep)
+}
+
+// replicaHasLeft reports that one has been missing for too long to be promoted.
+// Without the Sentinels' word, it is this server that may be cut off.
+func (s *Server) replicaHasLeft(now Instant) bool {
+	return s.record.FewerSince != 0 && s.clock(now).sub(s.record.FewerSince) >= replicaMemory && s.sentinelsAgree(now)
 }
 
 // withAddresses adds to a list of addresses, and drops the oldest from a long one.
@@ -178,9 +192,9 @@ func (s *Server) Judge(p Plan, acked int, patient bool, now Instant) Trust {
 	}
 
 	if p.Wait == p.Replicas && p.Sent > r.acked {
-		// A WAIT also runs out if the server itself stalls, so a late answer needs a second one.
+		// A WAIT also runs out if the server itself stalls, so it takes a second one to be sure.
 		waited := max(p.Sent, now-AckTimeout)
-		if patient && (now-p.Sent < 2*AckTimeout || r.firstMiss != 0 && p.Sent > r.firstMiss) {
+		if patient && r.firstMiss != 0 && p.Sent > r.firstMiss {
 			r.missed = max(r.missed, waited)
 			r.unrecorded = r.unrecorded || s.record.LagBegan == 0
 		}

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -19,6 +20,10 @@ const (
 	helloEvery = 2 * time.Second
 	// sentinelDelay is longer than a Sentinel takes to see a promotion that it has ordered.
 	sentinelDelay = 1400 * time.Millisecond
+	// demotionTime is longer than Sentinels leave a primary alone that they do not name.
+	demotionTime = 25 * time.Second
+	// deadConnectionTime is longer than Linux takes to give up on a connection.
+	deadConnectionTime = 20 * time.Minute
 	// voiceMemory is how long a Sentinel's view matters after it has fallen silent.
 	voiceMemory = 30 * time.Second
 	// deafFor is how long the client does not ask again for a channel that was denied.
@@ -45,7 +50,11 @@ type sentinelState struct {
 
 	listening Instant // when the client began to
 	voices    map[string]*voice
-	agreed    *view // the first that enough Sentinels had, which names this server
+	vouched   Instant // when enough of them last named this server
+	agreed    *view   // the view in which they did
+	// A view that may name this server or a replica of it, and since when enough have had it.
+	unclear      view
+	unclearSince Instant
 
 	uncounted bool // the server would not say how many there are
 	deafUntil Instant
@@ -83,7 +92,11 @@ func (s *Server) Deafen(now Instant) { s.sentinels.deafUntil = now + deafFor }
 func (s *Server) underSentinels(now Instant) bool { return s.Sentinels() > 0 && !s.Deaf(now) }
 
 // NeedsHellos reports whether the client should pass the Sentinels' hellos to Hear.
-func (s *Server) NeedsHellos(now Instant) bool { return s.underSentinels(now) && s.InDoubt(now) }
+func (s *Server) NeedsHellos(now Instant) bool {
+	r := &s.record
+	uncounted := r.Listeners > r.Sentinels && s.clock(now).sub(r.ListenersSince) < voiceMemory
+	return s.underSentinels(now) && (s.InDoubt(now) || r.Unvouched || uncounted)
+}
 
 // inOfficeAt reports whether the server is known to have been the primary at t,
 // and not known to have been replaced since. Without Sentinels that is assumed.
@@ -105,17 +118,54 @@ func (s *Server) followSentinels(rep Report) {
 		r.Listeners, r.ListenersSince = rep.Sentinels, rep.Now
 	}
 	steady := rep.Now.sub(r.ListenersSince)
-	// Sentinels reconnect while a server is frozen, so for a moment it may count each several times.
-	more := r.Listeners > r.Sentinels && (r.Sentinels == 0 || steady >= helloEvery)
-	// While replicas lag, fewer Sentinels is what the losing side of a partition sees.
-	fewer := r.Listeners < r.Sentinels && steady >= replicaMemory && r.LagBegan == 0 && !s.InDoubt(rep.Received)
+	// A connection that has died silently counts as a listener until TCP gives up on it.
+	more := r.Listeners > r.Sentinels && (r.Sentinels == 0 || steady >= deadConnectionTime)
+	// Unless all replicas follow, fewer Sentinels is what the losing side of a partition sees.
+	followed := s.Replicas() == 0 || s.replicas.acked != 0 && rep.Received-s.replicas.acked < overlapTime
+	fewer := r.Listeners < r.Sentinels && steady >= replicaMemory && followed && r.LagBegan == 0
 	if more || fewer {
 		r.Sentinels = r.Listeners
 	}
+	r.Sentinels = max(r.Sentinels, s.sentinels.speaking(rep.Received))
+}
+
+// speaking returns how many Sentinels are being heard.
+func (s *sentinelState) speaking(now Instant) (n int) {
+	for _, v := range s.voices {
+		if now-v.arrived <= helloEvery*3/2 {
+			n++
+		}
+	}
+	return n
 }
 
 // Listen records that the client begins to listen for hellos, after a time without.
-func (s *Server) Listen(now Instant) { s.sentinels.listening, s.sentinels.voices = now, nil }
+func (s *Server) Listen(now Instant) {
+	s.sentinels.listening, s.sentinels.voices, s.sentinels.unclearSince = now, nil, 0
+}
+
+// recordVouching shares what the Sentinels have said, so that other clients wait less for them.
+func (s *Server) recordVouching(rep Report) {
+	r, st := &s.record, &s.sentinels
+	if st.vouched != 0 && rep.Received-st.vouched < overlapTime && !st.replaced {
+		if r.Unvouched = false; st.agreed != nil && st.agreed.address == st.unclear.address {
+			r.Name = st.agreed.address
+		}
+	}
+	if r.LagBegan == 0 || s.Sentinels() == 0 {
+		return
+	}
+	var known Time
+	if st.inOffice != 0 {
+		known = rep.Now.add(st.inOffice - rep.Received)
+	}
+	if len(rep.Replicas) >= s.Replicas() && rep.Online == len(rep.Replicas) && !r.Unvouched {
+		known = max(known, rep.Now.add(-rep.Silence))
+	}
+	if known.sub(r.InOffice) > PromotionTime/3 {
+		r.InOffice = known
+	}
+}
 
 // Hear takes a hello: "ip,port,id,current epoch,name,primary's ip,primary's port,its epoch".
 func (s *Server) Hear(hello string, now Instant) {
@@ -123,26 +173,32 @@ func (s *Server) Hear(hello string, now Instant) {
 	if len(parts) != 8 {
 		return
 	}
-	v := st.voices[parts[2]]
+	v, said := st.voices[parts[2]], view{parseInt(parts[7]), parts[5] + ":" + parts[6]}
 	// Hellos that were held up, by a frozen server or by the network, come late
 	// and in a burst. Only one that keeps the rhythm is as new as it looks.
+	inRhythm := v != nil && now-v.arrived >= helloEvery/2 && now-v.arrived <= helloEvery*3/2
 	switch {
 	case v == nil:
 		if st.voices == nil {
 			st.voices = map[string]*voice{}
 		}
 		v = &voice{}
-		if st.voices[parts[2]] = v; now-st.listening <= helloEvery*3/2 {
+		// A first one will do only if the server was in office too lately to have been replaced.
+		lately := s.record.InOffice
+		if st.inOffice != 0 {
+			lately = max(lately, s.clock(st.inOffice))
+		}
+		if st.voices[parts[2]] = v; now-st.listening <= helloEvery*3/2 && s.clock(now).sub(lately) < PromotionTime {
 			v.spoke = now
 		}
-	case now-v.arrived > helloEvery*3/2:
-		if v.spoke == v.arrived {
-			v.spoke += helloEvery
-		}
-	case now-v.arrived >= helloEvery/2:
+	case inRhythm:
 		v.spoke = now
+	case now-v.arrived > helloEvery && v.spoke == v.arrived:
+		v.spoke += helloEvery
 	}
-	v.view, v.arrived = view{parseInt(parts[7]), parts[5] + ":" + parts[6]}, now
+	if v.arrived = now; inRhythm || said.epoch >= v.epoch {
+		v.view = said
+	}
 	s.weighVoices(now)
 }
 
@@ -169,8 +225,40 @@ func (s *Server) weighVoices(now Instant) {
 		}
 	}
 	// A failover needs the votes of a majority, which the rest do not have.
-	if enough := max(1, (s.Sentinels()+1)/2); !st.replaced && len(spoke) >= enough {
-		slices.Sort(spoke)
-		st.inOffice, st.agreed = max(st.inOffice, spoke[len(spoke)-enough]), &newest
+	enough := max(1, (s.Sentinels()+1)/2)
+	if st.replaced || len(spoke) < enough {
+		return
 	}
+	slices.Sort(spoke)
+	latest := spoke[len(spoke)-enough]
+	if s.mayNameAReplica(newest) {
+		if st.unclear != newest || st.unclearSince == 0 {
+			st.unclear, st.unclearSince = newest, now
+		}
+		if latest-st.unclearSince < demotionTime {
+			return
+		}
+	}
+	st.inOffice, st.vouched, st.agreed = max(st.inOffice, latest), max(st.vouched, latest), &newest
+}
+
+// mayNameAReplica reports whether there has been a failover, and it may have gone
+// to a replica whose address is not on record. So it is for an old primary that
+// comes back empty. A server cannot tell its own address.
+func (s *Server) mayNameAReplica(v view) bool {
+	if v.epoch == 0 || s.record.Parent != "" || v.address == s.record.Name {
+		return false
+	}
+	known := 0
+	for address := range strings.FieldsSeq(s.record.Addresses) {
+		if isIP(address) == isIP(v.address) { // a host name and an IP cannot be compared
+			known++
+		}
+	}
+	return known < s.Replicas()
+}
+
+func isIP(address string) bool {
+	_, err := netip.ParseAddr(address[:max(0, strings.LastIndex(address, ":"))])
+	return err == nil
 }

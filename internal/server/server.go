@@ -60,6 +60,11 @@ type Server struct {
 	// heard is when the latest request was sent that this server answered.
 	heard Instant
 
+	succeeds bool
+	// The server had evicted so many keys by then.
+	evictions   int64
+	evictionsBy Time
+
 	replicas  replicaState
 	sentinels sentinelState
 }
@@ -79,18 +84,22 @@ func Meet(r Report, earlier *Server, longest time.Duration) *Server {
 		return s
 	}
 	promoted := r.Promoted() && r.Parent == earlier.facts.History
-	restarted := !r.Promoted() && r.Boot > r.Now.add(earlier.heard-r.Received)
-	if promoted || restarted {
+	heard := r.Now.add(earlier.heard - r.Received)
+	// A Cluster node keeps its id through a restart. With another, it is a new node that has been given a slot.
+	sameNode := r.NodeID == earlier.facts.NodeID || r.NodeID == "" || earlier.facts.NodeID == ""
+	restarted := !r.Promoted() && r.Boot > heard && sameNode
+	if s.succeeds = promoted || restarted; s.succeeds {
 		// No replica of this server can have been promoted before that moment either.
 		s.sentinels.inOffice = earlier.sentinels.inOffice
 	}
 	before := s.record
 	switch {
 	case restarted:
-		s.record.forget(s.record.Boot, longest)
-	case !promoted && !r.Cluster && !s.record.Inherited:
-		// Another server answers here, without the data. In a Cluster that is a slot that has moved.
-		s.record.forget(s.record.Seen, longest)
+		s.record.forget(longest)
+	case promoted || r.Promoted() && s.record.Inherited, r.Cluster:
+		// It has the data, through any number of failovers. In a Cluster, a slot has moved.
+	case r.Now.sub(heard) < max(longest, othersTTL):
+		s.record.switchTo(heard, r.Now, longest)
 	}
 	s.record.stampIfChanged(before, r.Now)
 	return s
@@ -107,19 +116,43 @@ func (s *Server) Learn(r Report) {
 	if r.Run == "" {
 		return
 	}
-	s.record = merge(s.record, r.Record, &r.Facts)
+	s.record = merge(s.record, s.now, &r)
 	if r.Sent >= s.sent { // or else a later report has overtaken it
 		s.facts, s.now, s.sent, s.received = &r.Facts, r.Now, r.Sent, r.Received
 		s.Heard(r.Sent)
 		before := s.record
 		s.followSentinels(r)
 		s.followReplicas(r)
-		s.record.followEvictions(r)
+		s.followEvictions(r)
 		s.followClosure(r.Now)
 		s.record.stampIfChanged(before, r.Now)
 	}
 	if s.record != r.Record && s.record.Stamp <= r.Record.Stamp {
 		s.record.Stamp = r.Record.Stamp + 1 // or other clients would not see that it has changed
+	}
+}
+
+// Succeeds reports that the server has taken over all that the earlier one of Meet had.
+func (s *Server) Succeeds() bool { return s.succeeds }
+
+// Evictions returns a count of evicted keys, and a time by which it was reached.
+// A ledger that is found missing while the count is still the same was gone by then.
+func (s *Server) Evictions() (int64, Time) { return s.evictions, s.evictionsBy }
+
+// followEvictions lets a Cluster node wait once for all its slots. A single server
+// keeps the count off its record, each change of which makes all clients survey it.
+func (s *Server) followEvictions(rep Report) {
+	if !rep.EvictsAnyKey() {
+		return
+	}
+	if s.evictions != rep.Evictions {
+		s.evictions, s.evictionsBy = rep.Evictions, rep.Now
+	}
+	if r := &s.record; rep.Cluster {
+		if r.Evictions == s.evictions {
+			s.evictionsBy = earliest(s.evictionsBy, r.EvictionsBy)
+		}
+		r.Evictions, r.EvictionsBy = s.evictions, s.evictionsBy
 	}
 }
 
@@ -140,8 +173,10 @@ func (s *Server) Record() *Record { return &s.record }
 
 // Outdated reports that no request may rely on this knowledge until there is a new report.
 func (s *Server) Outdated(now Instant) bool {
-	// A holder may have prolonged the closure, and replicas that lag must go on record.
-	return s.facts.Run != "" && !s.record.Settled && s.clock(now) >= s.record.settles() || s.replicas.unrecorded
+	// A holder may have prolonged the closure. And what this client has found out must go on record.
+	return s.facts.Run != "" && !s.record.Settled && s.clock(now) >= s.record.settles() ||
+		s.replicas.unrecorded || s.replicaHasLeft(now) ||
+		s.sentinels.vouched > s.received && (s.record.Unvouched || s.sentinels.speaking(now) > s.record.Sentinels)
 }
 
 // Uptime returns for how long the server's process has run, at least.

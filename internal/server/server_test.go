@@ -192,7 +192,7 @@ func TestTheCountsFollowADeploymentThatShrinks(t *testing.T) {
 		}
 	}
 	live(time.Minute, 3, 3, "h:2", "h:3")
-	live(helloEvery, 9, 3, "h:2", "h:3")
+	live(10*time.Minute, 9, 3, "h:2", "h:3")
 	live(helloEvery, 3, 3, "h:2", "h:3")
 	expect("after stale connections were counted", 2, 3)
 	live(time.Hour, 1, 1, "h:2")
@@ -204,33 +204,85 @@ func TestTheCountsFollowADeploymentThatShrinks(t *testing.T) {
 	expect("long after", 1, 3)
 	live(6*time.Minute, 1, 1, "h:2")
 	expect("long after two Sentinels have left", 1, 1)
+	live(2*helloEvery, 3, 3, "h:2")
+	live(helloEvery, 1, 1)
+	expect("when they have just come back, and are cut off", 1, 3)
 }
 
-func TestHellosThatWereHeldUpProveNothing(t *testing.T) {
-	now := time.Hour
-	s := Meet(sight(now, Record{}, 1, "h:2"), nil, 0)
-	s.Learn(sight(now, Record{}, 1, "h:2"))
-	s.Learn(sight(now, *s.Record(), 1))
-	s.Listen(now)
-	counts := func(hello string, after time.Duration) bool {
-		now += after
-		s.Hear("ip,1,id,0,name,"+hello, now)
-		return s.Judge(s.Plan(AutoAcks, false, now), 0, true, now).RenewalErr == nil
+func TestWhichHellosKeepAPrimaryInOffice(t *testing.T) {
+	type hello struct {
+		names  string
+		after  time.Duration
+		counts bool
 	}
-	for i, c := range []struct {
-		hello string
-		after time.Duration
-		want  bool
+	const self, replica = "10.0.0.1,1,", "10.0.0.2,1,"
+	rhythm := func(n int, names string, counts bool) []hello {
+		return slices.Repeat([]hello{{names, helloEvery, counts}}, n)
+	}
+	for name, c := range map[string]struct {
+		replica string // that was on record, and has left
+		hellos  []hello
 	}{
-		{"h,1,0", time.Second, true},
-		{"h,1,0", 20 * time.Second, false}, // a frozen server wakes
-		{"h,1,0", time.Millisecond, false},
-		{"h,1,0", helloEvery, true},
-		{"elsewhere,1,1", helloEvery, false}, // not one of its replicas, but a later epoch
+		"a frozen server wakes": {"10.0.0.2:1", []hello{
+			{self + "0", 0, false}, {self + "0", helloEvery, true},
+			{self + "0", 20 * time.Second, false}, {self + "0", time.Millisecond, false}, {self + "0", helloEvery, true},
+		}},
+		"its replica is named": {"10.0.0.2:1", rhythm(20, replica+"1", false)},
+		"an old hello comes after a new one": {"10.0.0.2:1", []hello{
+			{self + "0", 0, false}, {self + "0", helloEvery, true}, {replica + "1", helloEvery, false}, {self + "0", time.Millisecond, false},
+		}},
+		"a stranger is named in a later epoch": {"10.0.0.2:1", []hello{
+			{self + "0", 0, false}, {self + "0", helloEvery, true}, {"10.0.0.9,1,1", helloEvery, false},
+		}},
+		"it came back empty, and is not demoted": {"", append(rhythm(14, self+"1", false), rhythm(1, self+"1", true)...)},
+		"its replica has a host name":            {"replica:1", rhythm(10, replica+"1", false)},
 	} {
-		if got := counts(c.hello, c.after); got != c.want {
-			t.Errorf("hello %d: the renewal counts: %v", i, got)
+		now := time.Hour
+		first := sight(now, Record{}, 1, strings.Fields(c.replica)...)
+		first.HadReplica = true
+		s := Meet(first, nil, 0)
+		s.Learn(first)
+		s.Learn(sight(now, *s.Record(), 1))
+		s.Listen(now)
+		for i, h := range c.hellos {
+			now += h.after
+			s.Hear("ip,1,id,0,name,"+h.names, now)
+			if counts := s.Judge(s.Plan(AutoAcks, false, now), 0, true, now).RenewalErr == nil; counts != h.counts {
+				t.Errorf("%s: after hello %d, a renewal counts: %v", name, i, counts)
+			}
 		}
+	}
+}
+
+func TestARecordMadeInIgnoranceDoesNotShrinkTheDeployment(t *testing.T) {
+	meet := func(r Report) *Server { s := Meet(r, nil, 0); s.Learn(r); return s }
+	old, newcomer := meet(sight(time.Hour, Record{}, 3, "h:2", "h:3")), meet(sight(time.Hour+time.Minute, Record{}, 1, "h:2"))
+	if old.Learn(sight(time.Hour+time.Minute, *newcomer.Record(), 1, "h:2")); old.Replicas() != 2 || old.Sentinels() != 3 {
+		t.Errorf("got %+v", old.Record())
+	}
+}
+
+func TestAServerThatHasBeenUpForLongCanStillBeClosed(t *testing.T) {
+	closure := func(r Report, earlier *Server) Closure {
+		s := Meet(r, earlier, time.Minute)
+		s.Learn(r)
+		return s.Closure(Caller{30 * time.Second, AutoGrace, AutoAcks}, r.Received)
+	}
+	loaded := sight(time.Hour, Record{Run: "earlier"}, 0)
+	if c := closure(loaded, nil); c.Left != ReclaimTime {
+		t.Errorf("after it has loaded for an hour: %v", c.Left)
+	}
+
+	other := sight(2*time.Hour, Record{}, 0)
+	other.Run = "other"
+	before := Meet(other, nil, 0)
+	before.Learn(other)
+	usedLongAgo := Record{Run: "a", Boot: 1, Seen: 2, Settled: true}
+	if c := closure(sight(2*time.Hour+time.Second, usedLongAgo, 0), before); c.Left != 30*time.Second {
+		t.Errorf("after it has taken the place of another: %v", c.Left)
+	}
+	if c := closure(sight(3*time.Hour, usedLongAgo, 0), before); c.Left != 0 {
+		t.Errorf("to a client that slept through that: %v", c.Left)
 	}
 }
 

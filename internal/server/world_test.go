@@ -105,8 +105,9 @@ func (w *world) report(m *machine) Report {
 
 // survey is the store's, and fails if the client and the ledger do not come to agree.
 func (w *world) survey(c *client) {
-	for range 2 {
-		r := w.report(c.at)
+	var r Report
+	for range 3 {
+		r = w.report(c.at)
 		if c.known == nil || !c.known.Is(&r.Facts) {
 			c.known, c.met, c.hearing = Meet(r, c.known, c.ttl), w.now, false
 		}
@@ -115,7 +116,7 @@ func (w *world) survey(c *client) {
 		}
 		c.at.record, c.at.marked = *c.known.Record(), c.at.marked || c.known.Record().Settled
 	}
-	w.err = cmp.Or(w.err, fmt.Errorf("client %d does not agree with the record that it wrote", c.id))
+	w.err = cmp.Or(w.err, fmt.Errorf("a client wrote\n%+v, and then\n%+v", r.Record, c.at.record))
 }
 
 // believe surveys if a script would find the client's belief wrong.

@@ -56,6 +56,7 @@ func (s *Store) conclude(r *request) {
 		s.listenToSentinels(r)
 	}
 	s.recountEvictions(r)
+	s.greetCluster(r)
 }
 
 func (op *Op) limitTo(t server.Trust) {

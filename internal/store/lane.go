@@ -63,6 +63,7 @@ type lane struct {
 	flights  int
 	boarding bool // a worker is on its way to take the queue
 	departed Instant
+	looked   Instant // at the clock, which spares each operation doing so
 	// silentAt is when the lane counts as silent, unless an answer comes; zero if none is awaited.
 	silentAt Instant
 	fresh    bool // the latest request did without the pool
@@ -90,8 +91,9 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 		l = &lane{laneKey: key}
 		s.lanes.byKey[key] = l
 	}
-	l.queue, op.queued = append(l.queue, op), l.departed
+	l.queue = append(l.queue, op)
 	s.dispatchLocked(l)
+	op.queued = l.looked
 }
 
 // dispatchLocked sees to it that l's queue leaves: now, when it is full, when a
@@ -102,7 +104,7 @@ func (s *Store) dispatchLocked(l *lane) {
 	}
 	if l.flights > 0 {
 		now, next := s.Now(), l.departed
-		switch {
+		switch l.looked = now; {
 		case l.silent(now):
 			next += silentHeadway
 		case l.flights >= maxFlights:

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"sync"
 	"time"
 
@@ -87,8 +88,9 @@ func (ns *nodes) believe(t trip, ops []*Op, now Instant) (b belief, current bool
 	b = belief{
 		Facts: p.Facts(), primary: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now),
 		stamp: stored.held, replicated: p.Replicas() > 0, recheck: t.class >= checks || now-p.policyChecked > policyCheckEvery,
-		parent: record.Parent, opens: p.Opens(now), evictions: record.Evictions, evictionsBy: record.EvictionsBy,
+		parent: record.Parent, opens: p.Opens(now),
 	}
+	b.evictions, b.evictionsBy = p.Evictions()
 	caller := server.Caller{Grace: t.grace, Acks: t.acks}
 	closure := p.Closure(caller, now)
 	b.closed = closure.Cause != 0
@@ -138,25 +140,12 @@ func (ns *nodes) learn(t trip, before, ledger string, r server.Report) (*primary
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
 	n := ns.byName[t.node]
-	if n == nil {
-		n = &node{}
-	}
-	if n.primary == nil || !n.primary.Is(&r.Facts) {
+	if n == nil || !n.primary.Is(&r.Facts) {
 		p := ns.findLocked(&r.Facts)
 		if p == nil {
-			var earlier *server.Server
-			if n.primary != nil {
-				earlier = n.primary.Server
-			} else if other := ns.byName[before]; other != nil && before != "" {
-				earlier = other.primary.Server
-			}
-			p = &primary{Server: server.Meet(r, earlier, ns.longest), stored: map[string]stamps{}}
+			p = ns.meetLocked(r, cmp.Or(n, ns.byName[before]))
 		}
-		if n.primary != nil {
-			n.primary.left = r.Received
-		}
-		n.primary, n.met = p, r.Received
-		ns.byName[t.node] = n
+		n = ns.pointLocked(t.node, p, r.Received)
 	}
 	p := n.primary
 	policy := p.Facts().Policy
@@ -165,6 +154,50 @@ func (ns *nodes) learn(t trip, before, ledger string, r server.Report) (*primary
 	}
 	n.ledger, n.heard, p.policyChecked = ledger, max(n.heard, r.Sent), max(p.policyChecked, r.Sent)
 	return p, *p.Record(), p.Opens(r.Received)
+}
+
+// meetLocked makes the primary that gave r, and that may have had its locks from before.
+func (ns *nodes) meetLocked(r server.Report, before *node) *primary {
+	p := &primary{stored: map[string]stamps{}}
+	if before == nil {
+		p.Server = server.Meet(r, nil, ns.longest)
+		return p
+	}
+	earlier := before.primary
+	if p.Server = server.Meet(r, earlier.Server, ns.longest); p.Succeeds() {
+		// Behind a wrapper thousands of slots have just changed hands, and need no survey each.
+		for name, n := range ns.byName {
+			if n.primary == earlier {
+				ns.pointLocked(name, p, r.Received)
+			}
+		}
+	}
+	return p
+}
+
+func (ns *nodes) pointLocked(name string, p *primary, now Instant) *node {
+	n := ns.byName[name]
+	if n == nil {
+		n = &node{}
+		ns.byName[name] = n
+	} else if n.primary != p {
+		n.primary.left = now
+	}
+	n.primary, n.met = p, now
+	return n
+}
+
+// adopt reports whether r is from a primary that is new to t's node, but well
+// known by other nodes. If so, it is that node's primary from now on.
+func (ns *nodes) adopt(t trip, r *server.Report) bool {
+	ns.mu.Lock()
+	defer ns.mu.Unlock()
+	n, p := ns.byName[t.node], ns.findLocked(&r.Facts)
+	if p == nil || n != nil && n.primary == p || p.Outdated(r.Received) || p.stored[t.prefix].offered != p.Record().Stamp {
+		return false
+	}
+	ns.pointLocked(t.node, p, r.Received).heard = r.Sent
+	return true
 }
 
 // noteStored records what became of an attempt to write p's record under prefix.

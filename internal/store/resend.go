@@ -13,6 +13,8 @@ const (
 	// releaseMemory is longer than a replaced primary goes on taking writes.
 	releaseMemory = 15 * time.Second
 	maxReleases   = 1 << 14
+	// settleTime is how long a client takes to follow a planned failover, at most.
+	settleTime = 2500 * time.Millisecond
 )
 
 type release struct {
@@ -77,6 +79,29 @@ func (s *Store) repeatLostReleases(p *primary) {
 	for _, r := range lost {
 		repeatedRelease{s, r, 0}.send()
 	}
+}
+
+// Settle waits until the replicas have the latest releases, or these have been
+// sent again. A process that unlocks and exits must not take them with it.
+func (s *Store) Settle() {
+	s.settling.Store(true)
+	s.watch.poke()
+	for limit := s.Now() + settleTime; s.Now() < limit && s.ctx.Err() == nil && s.unsettled(); {
+		time.Sleep(200 * time.Microsecond)
+	}
+}
+
+func (s *Store) unsettled() bool {
+	s.nodes.mu.Lock()
+	defer s.nodes.mu.Unlock()
+	now := s.Now()
+	for p := range s.nodes.active {
+		// A replica that has been lagging for long is not being promoted just now.
+		if p.forgetReleases(now); len(p.releases) > 0 && now-p.releases[len(p.releases)-1].answered < settleTime && !p.LongLagging(now) {
+			return true
+		}
+	}
+	return false
 }
 
 // repeatedRelease is sent until it is answered, a few times at most.

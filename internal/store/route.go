@@ -28,6 +28,9 @@ func (s *Store) plain() bool {
 	return ok
 }
 
+// hidesNodes reports a wrapper around a Cluster.
+func (s *Store) hidesNodes() bool { return s.cluster == nil && s.sharded.Load() }
+
 // trip is a way to send operations. Most of its options answer a refusal.
 type trip struct {
 	laneKey
@@ -76,8 +79,8 @@ func (s *Store) laneOf(op *Op) (laneKey, error) {
 			return key, err
 		}
 		key.node, key.primary = primary.Options().Addr, primary
-	case s.sharded.Load():
-		// A wrapper hides the nodes, so each slot counts as one.
+	case s.hidesNodes():
+		// Each slot counts as one.
 		key.node = strconv.Itoa(int(slotOf(op.Key)))
 	}
 	return key, nil

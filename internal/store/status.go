@@ -68,6 +68,6 @@ func (p *primary) describeLocked(op *Op, now Instant) {
 	}
 	op.Status = &Status{
 		Facts: *p.Facts(), Uptime: p.Uptime(now), Replicas: p.Replicas(), Sentinels: p.Sentinels(),
-		Lagging: p.Lagging(now), Deaf: p.Deaf(now), Closure: closure,
+		Lagging: p.InDoubt(now), Deaf: p.Deaf(now), Closure: closure,
 	}
 }

@@ -147,6 +147,8 @@ type Store struct {
 	worked     atomic.Bool // a script has run
 	routed     atomic.Bool // the cluster client has its slot map
 	sharded    atomic.Bool // the server wants each call's keys in one slot
+	settling   atomic.Bool // Close is near
+	greeted    atomic.Bool // all nodes of a new Cluster have been checked
 	sighted    atomic.Bool // a server has answered INFO, so there is something to watch
 
 	lanes         lanes

@@ -59,7 +59,9 @@ func (s *Store) listen(sub subscription) {
 		if err == nil {
 			return
 		}
-		if IsPermanent(s.classify(err)) && !errors.Is(err, redis.ErrClosed) {
+		if IsClosed(err) {
+			s.keepUp(sub, 0) // the client of a node that has left
+		} else if IsPermanent(s.classify(err)) {
 			sub.feed.denied(err)
 			continue
 		}

@@ -31,9 +31,26 @@ type surveyor struct {
 // survey brings the knowledge of c's node up to date. key is a lock that is there.
 func (s *Store) survey(c *connection, key string) error {
 	v := &surveyor{Store: s, connection: c}
-	report, held, err := v.readHome(key)
-	if err != nil {
-		return err
+	own := firstLedger(c.prefix)
+	if s.sharded.Load() {
+		own = s.ledgers.forSlot(c.prefix, slotOf(key))
+	}
+	var report server.Report
+	var held server.Time
+	var err error
+	if s.cluster == nil {
+		// Behind a wrapper, only its run tells which node has answered.
+		if v.ledger = own; c.bare {
+			v.ledger = key // which is not where its ledger is
+		}
+		if report, held, err = v.read(); err != nil || report.Cluster && s.nodes.adopt(c.trip, &report) {
+			return err
+		}
+	}
+	if s.cluster != nil || report.Cluster && v.ledger != firstLedger(c.prefix) || c.bare {
+		if report, held, err = v.readHome(report.Run, own); err != nil {
+			return err
+		}
 	}
 	if report.Run != "" {
 		s.sighted.Store(true)
@@ -65,21 +82,10 @@ func (s *Store) survey(c *connection, key string) error {
 	}
 }
 
-// readHome reads the ledger that keeps the record of the server that has key.
-// Events befall a whole node, so in a Cluster all clients must use the same one
-// of its many ledgers: that with the lowest number.
-func (v *surveyor) readHome(key string) (report server.Report, stamp server.Time, err error) {
-	own := firstLedger(v.prefix)
-	if v.sharded.Load() {
-		own = v.ledgers.forSlot(v.prefix, slotOf(key))
-	}
-	if v.cluster == nil {
-		// Behind a wrapper, only its run tells which node has answered.
-		v.ledger = own
-		if report, stamp, err = v.read(); err != nil || !report.Cluster || own == firstLedger(v.prefix) {
-			return report, stamp, err
-		}
-	}
+// readHome reads the ledger that keeps the record of the node, which behind a
+// wrapper is the one with this run. Events befall a whole node, so in a Cluster all
+// clients must use the same one of its many ledgers: that with the lowest number.
+func (v *surveyor) readHome(run, fallback string) (server.Report, server.Time, error) {
 	for n, reads := 0, 0; n < homeCandidates && reads < homeReads; n++ {
 		if v.ledger = v.prefix + ledgerName + strconv.Itoa(n); v.cluster != nil && v.addressOf(v.ledger) != v.node {
 			continue
@@ -87,13 +93,13 @@ func (v *surveyor) readHome(key string) (report server.Report, stamp server.Time
 		reads++
 		home, homeStamp, err := v.read()
 		switch {
-		case err == nil && (v.cluster != nil || home.Run == report.Run):
+		case err == nil && (v.cluster != nil || home.Run == run):
 			return home, homeStamp, nil
 		case err != nil && v.cluster != nil && !isRedirect(err):
 			return home, 0, err
 		}
 	}
-	v.ledger = own // which knows less, and so makes clients wait more
+	v.ledger = fallback // which knows less, and so makes clients wait more
 	return v.read()
 }
 

@@ -1,10 +1,13 @@
 package store
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/remutex/remutex/internal/server"
 )
 
 // The watch checks each server on which this client holds a lock, so that a
@@ -42,6 +45,7 @@ type Watched struct {
 	told    Instant
 	evicted Instant // no earlier than the ledger's latest eviction
 	checked Instant
+	asking  bool // its latest check is unanswered
 }
 
 type ledgerID struct {
@@ -134,15 +138,13 @@ func (s *Store) keepWatch() {
 func (s *Store) watchLedger(group *Watched) {
 	now := s.Now()
 	s.watch.mu.Lock()
-	overdue := now-group.checked >= checkEvery
+	// Behind a wrapper each slot has its own lane, so no lane bounds the checks that hang.
+	overdue := now-group.checked >= checkEvery && (!group.asking || now-group.checked >= maxQueueTime || !s.hidesNodes())
 	s.watch.mu.Unlock()
-	changed, asked := s.checkIfDue(group.lockName, group, overdue)
+	changed := s.checkIfDue(group.lockName, group, overdue)
 
 	var watchers []Watcher
 	s.watch.mu.Lock()
-	if asked {
-		group.checked = now
-	}
 	if changed = max(changed, group.evicted); changed > group.told {
 		watchers, group.told = slices.Collect(maps.Keys(group.watchers)), changed
 	}
@@ -178,12 +180,13 @@ func (s *Store) watchActive() bool {
 // checkIfDue sends a check to the node of lock, unless other requests have lately
 // told the same. group is nil if no lock is held. overdue says that the ledger
 // itself has not been asked for a while. It returns when the node last changed.
-func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed Instant, asked bool) {
+func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed Instant) {
 	op := Op{Kind: Check, Prefix: lock.prefix, Key: lock.key, Acks: AutoAcks, Grace: AutoGrace}
 	lane, err := s.laneOf(&op)
 	if err != nil {
-		return 0, false
+		return 0
 	}
+	var asked bool
 	now, answer := s.Now(), &checkAnswer{store: s, group: group}
 	s.nodes.mu.Lock()
 	n := s.nodes.byName[lane.node]
@@ -193,7 +196,7 @@ func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed
 	if n != nil && n.primary.Facts().Run != "" {
 		p := n.primary
 		changed, answer.primary = max(n.met, p.policyChanged), p
-		op.probe = now-p.probed >= checkEvery && (p.InDoubt(now) || p.hasOldRelease(now))
+		op.probe = now-p.probed >= checkEvery && (p.InDoubt(now) || p.hasOldRelease(now) || s.settling.Load() && len(p.releases) > 0)
 		op.survey = now-p.checked >= checkEvery && now-p.Surveyed() >= surveyEvery && (p.Replicas() > 0 || p.Sentinels() > 0)
 		held := group != nil && (now-max(p.LastHeard(), p.checked) >= checkEvery || overdue && p.Facts().EvictsAnyKey())
 		if asked = asked || held || op.probe || op.survey; asked {
@@ -206,11 +209,15 @@ func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed
 		}
 	}
 	s.nodes.mu.Unlock()
-	if asked {
-		op.Done = answer
+	if asked && group != nil {
+		s.watch.mu.Lock()
+		group.checked, group.asking = now, true
+		s.watch.mu.Unlock()
+	}
+	if op.Done = answer; asked {
 		s.Submit(op)
 	}
-	return changed, asked
+	return changed
 }
 
 // checkAnswer receives the answer to one of the watch's checks. Most of what a
@@ -223,15 +230,15 @@ type checkAnswer struct {
 
 func (a *checkAnswer) Receive(op *Op) {
 	s := a.store
-	switch {
-	case op.Err != nil && a.primary != nil:
+	if op.Err != nil && a.primary != nil {
 		s.nodes.mu.Lock()
-		defer s.nodes.mu.Unlock()
 		a.primary.checkFailed = true
-	case op.evicted != 0 && a.group != nil:
+		s.nodes.mu.Unlock()
+	}
+	if g := a.group; g != nil {
 		s.watch.mu.Lock()
 		defer s.watch.mu.Unlock()
-		if a.group.evicted = op.evicted; op.evicted > a.group.told {
+		if g.asking, g.evicted = false, cmp.Or(op.evicted, g.evicted); g.evicted > g.told {
 			s.watch.poke()
 		}
 	}
@@ -262,4 +269,17 @@ func (s *Store) recountEvictions(r *request) {
 		op.Done = &checkAnswer{store: s}
 		s.Submit(op)
 	}
+}
+
+// greetCluster follows an acquire on a Cluster node that has just started. The
+// others have probably started with it, and their closures can run at the same time.
+func (s *Store) greetCluster(r *request) {
+	if s.cluster == nil || r.calls[0].ops[0].closure.Cause != server.Started || s.greeted.Swap(true) {
+		return
+	}
+	s.spawn(func() {
+		for _, shard := range s.Shards(s.ctx, r.prefix) {
+			s.Submit(Op{Kind: Check, Prefix: r.prefix, Key: shard.Key, Acks: AutoAcks, Grace: AutoGrace, Done: &checkAnswer{store: s}})
+		}
+	})
 }
