@@ -136,14 +136,6 @@ func TestGuardsAreKeptUpOnANodeThatIsNewToTheClient(t *testing.T) {
 	})
 }
 
-func TestClusterFailover(t *testing.T) {
-	onCluster(t, redistest.StartReplicatedCluster, func(w *world, group *redistest.Group) {
-		_, primary, replica := group.Shard("remutex:n")
-		p := w.on(w.clusterClient(group))
-		w.failOver(p, w.on(w.clusterClient(group)), replica, primary.Kill)
-	})
-}
-
 func TestAFrozenShardHoldsUpNoOther(t *testing.T) {
 	onCluster(t, func(...string) (*redistest.Group, error) {
 		return redistest.StartCluster("--cluster-node-timeout", "60000")

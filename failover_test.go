@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/remutex/remutex/internal/redistest"
 )
 
@@ -74,22 +72,6 @@ func (w *world) following(addr *atomic.Value, opts ...Option) process {
 	return moving.process(opts...)
 }
 
-func TestAWaiterLeavesADemotedPrimary(t *testing.T) {
-	onPair(t, func(w *world, replica *redistest.Server) {
-		var addr atomic.Value
-		addr.Store(w.server.Addr)
-		mu := w.following(&addr).Mutex("n")
-		mu.Lock()
-		waiter := w.enterAfter(mu.Context(ctx), w.following(&addr).Mutex("n"))
-		w.awaitWaiters("n", 1)
-		addr.Store(replica.Addr)
-		w.ok(replica.Promote())
-		w.ok(w.server.Follow(replica))
-		w.isNot(mu.UnlockContext(ctx), ErrLost)
-		w.ok(<-waiter)
-	})
-}
-
 func TestAnUnrelatedServerAtTheSameAddressIsLikeARestart(t *testing.T) {
 	onServer(t, func(w *world) {
 		other := redistest.Run(w.T, redistest.Start)
@@ -103,44 +85,4 @@ func TestAnUnrelatedServerAtTheSameAddressIsLikeARestart(t *testing.T) {
 		w.server.Kill()
 		w.ok(<-w.enterAfter(mu.Context(ctx), rival.Mutex("n")))
 	})
-}
-
-func TestSentinelFailover(t *testing.T) {
-	t.Parallel()
-	for name, fail := range map[string]func(*redistest.Group) error{
-		"killed": func(g *redistest.Group) error { g.Servers[0].Kill(); return nil },
-		"frozen": func(g *redistest.Group) error { return g.Servers[0].Freeze() },
-		"manual": func(g *redistest.Group) error {
-			return g.SentinelNodes[0].Admin.Do(ctx, "sentinel", "failover", redistest.MasterName).Err()
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			w, group := &world{T: t}, redistest.Run(t, redistest.StartSentinel)
-			options := func() *redis.FailoverOptions {
-				return &redis.FailoverOptions{MasterName: redistest.MasterName, SentinelAddrs: group.SentinelAddrs()}
-			}
-			holder, rival := w.onNew(redis.NewFailoverClient(options())), w.onNew(redis.NewFailoverClusterClient(options()))
-			w.workOut(holder, rival)
-			w.failOver(holder, rival, group.Servers[1], func() { w.ok(fail(group)) })
-		})
-	}
-}
-
-// failOver checks that a hold and a wait both live through fail.
-func (w *world) failOver(holder, rival process, replica *redistest.Server, fail func()) {
-	mu := holder.Mutex("n")
-	w.ok(mu.LockContext(w.patiently()))
-	waiter := w.enterAfter(mu.Context(ctx), rival.Mutex("n"))
-	fail()
-	w.eventually("the promotion", func() bool { return replica.Info("replication", "role") == "master" })
-	w.ok(mu.LockContext(ctx))
-	w.eventually("a renewal there", func() bool {
-		mu.Unlock()
-		mu.Lock()
-		return replica.Admin.HGet(ctx, "remutex:n", "count").Val() == "2"
-	})
-	w.ok(mu.UnlockContext(ctx))
-	w.ok(mu.UnlockContext(ctx))
-	w.ok(<-waiter)
 }

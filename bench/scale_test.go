@@ -2,7 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"log/slog"
 	"runtime"
 	"strconv"
 	"strings"
@@ -33,7 +35,7 @@ func newRig(b *testing.B) rig {
 
 func rigWith(b *testing.B, args ...string) rig {
 	server := redistest.Run(b, redistest.Start, args...)
-	if err := pinServers(server); err != nil {
+	if err := errors.Join(pinServers(server), awaitOpen(&redistest.Group{Servers: []*redistest.Server{server}})); err != nil {
 		b.Fatal(err)
 	}
 	return rig{b, server}
@@ -134,6 +136,36 @@ func (r rig) park(goroutines, names int, measure func()) {
 	measure()
 	cancel()
 	wg.Wait()
+}
+
+// BenchmarkOutage freezes Redis, and shows that the heap stops growing.
+func BenchmarkOutage(b *testing.B) {
+	quiet := remutex.WithLogger(slog.New(slog.DiscardHandler))
+	freeze := func(r rig, n float64) {
+		before := liveHeap()
+		if err := r.Freeze(); err != nil {
+			r.Fatal(err)
+		}
+		for _, seconds := range []string{"10", "20"} {
+			time.Sleep(10 * time.Second)
+			r.ReportMetric((liveHeap()-before)/n, "more-B/lock-after-"+seconds+"s")
+		}
+		if err := r.Thaw(); err != nil {
+			r.Fatal(err)
+		}
+	}
+	b.Run("100000 holders", func(b *testing.B) {
+		r := rigWith(b)
+		r.lockMany(100_000, quiet, remutex.WithOnLost(func(string, error) {}), remutex.WithTTL(25*time.Second))
+		freeze(r, 100_000)
+	})
+	b.Run("20000 waiters", func(b *testing.B) {
+		r := rigWith(b)
+		r.park(20_000, 20_000, func() {
+			time.Sleep(3 * time.Second)
+			freeze(r, 20_000)
+		})
+	})
 }
 
 func BenchmarkPark5000Goroutines(b *testing.B) {

@@ -1,10 +1,16 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"os/exec"
+	"slices"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex"
 	"github.com/remutex/remutex/internal/redistest"
 )
 
@@ -28,11 +34,28 @@ func (on topology) start() (target, func(), error) {
 	if err = pinServers(group.Servers...); err == nil && on == delayed {
 		addr, stopRelay, err = startRelay(addr, time.Millisecond)
 	}
+	if err == nil {
+		err = awaitOpen(group)
+	}
 	if err != nil {
 		group.Close()
 		return target{}, nil, err
 	}
 	return target{addrs: []string{addr}, cluster: on == cluster}, func() { stopRelay(); group.Close() }, nil
+}
+
+// awaitOpen lets the wait for a new server pass, which a program has only once.
+func awaitOpen(group *redistest.Group) error {
+	rdb := redis.NewUniversalClient(group.Options())
+	locks, err := remutex.New(rdb)
+	if err != nil {
+		return err
+	}
+	err = redistest.Await("the servers to open", func() bool {
+		statuses, err := locks.Status(context.Background())
+		return err == nil && !slices.ContainsFunc(statuses, func(s remutex.ServerStatus) bool { return s.ClosedFor > 0 })
+	})
+	return errors.Join(err, locks.Close(), rdb.Close())
 }
 
 func (on topology) servers() (*redistest.Group, error) {

@@ -4,7 +4,6 @@ package main
 
 import (
 	"bufio"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -70,11 +69,10 @@ func TestACronJobOnFiveHostsRunsOnce(t *testing.T) {
 	}
 }
 
-func TestACronJobWaitsOutAFailover(t *testing.T) {
-	s := newShell(t, "--repl-ping-replica-period", "1")
-	replica := redistest.Run(t, redistest.Start)
-	s.ok(errors.Join(replica.Follow(s.server), s.server.AwaitReplicas(1), replica.Promote()))
-	s.expect(0, "remutex --redis "+replica.Addr+" run -n n -- echo ran", "ran")
+func TestACronJobWaitsOutAClosureLongerThanItWaitsForAnAnswer(t *testing.T) {
+	s := newShell(t)
+	s.ok(s.server.Admin.HSet(t.Context(), "remutex:remutex-ledger:0", "closed", time.Now().Add(reachTimeout+time.Second).UnixMicro()).Err())
+	s.expect(0, "remutex run -n n -- echo ran", "ran")
 }
 
 func TestRedisCannotBeReached(t *testing.T) {

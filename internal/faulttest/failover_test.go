@@ -62,6 +62,7 @@ func TestAPlannedFailover(t *testing.T) {
 		r := start(t, layout)
 		p, other := r.process(), r.process()
 		kept, brief, released := p.hold("{n}kept"), p.hold("{n}brief", remutex.WithTTL(4*time.Second)), p.hold("{n}released")
+		defer r.byAddress().hold("{n}second").keptAndUnlocked()
 		waiter := kept.rival(other)
 		r.failOver(r.shard("{n}"))
 		released.keptAndUnlocked() // under Sentinel, on the old primary
@@ -160,13 +161,33 @@ func TestTheOldPrimaryDoesNotGrantALockThatHasMoved(t *testing.T) {
 	})
 }
 
+// byAddress returns a process on go-redis's other Sentinel client, which has a client for each server.
+func (r *rig) byAddress() *process {
+	if r.Sentinels == 0 {
+		return r.prompt()
+	}
+	options := r.Options()
+	options.ReadTimeout, options.IsClusterMode = time.Second, true
+	return r.processWith(options)
+}
+
 func TestAnUnplannedFailoverThatIsShortCostsNoHold(t *testing.T) {
-	each(t, map[string]redistest.Layout{"Sentinel": failsOver, "Cluster": clusterFailsOver}, func(t *testing.T, layout redistest.Layout) {
-		r := start(t, layout)
-		h, other := r.prompt().hold("{n}held"), r.prompt()
-		waiter := h.rival(r.prompt())
-		primary, _ := r.shard("{n}")
-		primary.Kill()
+	type failure struct {
+		layout redistest.Layout
+		frozen bool
+	}
+	each(t, map[string]failure{
+		"Sentinel": {failsOver, false}, "Sentinel, frozen": {failsOver, true}, "Cluster": {clusterFailsOver, false},
+	}, func(t *testing.T, f failure) {
+		r := start(t, f.layout)
+		h, second, other := r.prompt().hold("{n}held"), r.byAddress().hold("{n}second"), r.prompt()
+		defer second.keptAndUnlocked()
+		waiter := h.rival(r.byAddress())
+		if primary, _ := r.shard("{n}"); f.frozen {
+			r.ok(primary.Freeze())
+		} else {
+			primary.Kill()
+		}
 		other.found()
 		r.within(promotionWait, func() { other.visit("{n}free") })
 		h.keptAndUnlocked()
@@ -240,6 +261,7 @@ func TestAPrimaryThatIsCutOffWithClients(t *testing.T) {
 }
 
 func TestAPrimaryThatIsCutOffStopsRenewingShortLeases(t *testing.T) {
+	slow(t)
 	r := start(t, failsOver)
 	h := r.prompt(remutex.WithTTL(3 * time.Second)).hold("n")
 	r.Network.Cut(r.Servers[0].Machine, h.machine)

@@ -56,7 +56,7 @@ func TestASickReplicaCostsNoHoldAndOneShortWait(t *testing.T) {
 		}},
 	}, func(t *testing.T, s sickness) {
 		r := start(t, s.layout)
-		p, other := r.process(), r.process()
+		p, other := r.process(), r.prompt() // go-redis may ask a frozen node for its first map of the slots
 		usual, brief := p.hold("{n}usual"), p.hold("{n}brief", remutex.WithTTL(4*time.Second))
 		waiter := usual.rival(r.process())
 		_, replica := r.shard("{n}")

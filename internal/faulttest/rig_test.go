@@ -24,7 +24,7 @@ import (
 
 var (
 	ctx      = context.Background()
-	withSlow = flag.Bool("slow", false, "also run the tests that take over 30 s, or much CPU")
+	withSlow = flag.Bool("slow", false, "also run the tests that take over 20 s, or much CPU")
 )
 
 const (

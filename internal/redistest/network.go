@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 )
 
@@ -55,6 +56,9 @@ func (n *Network) NewMachine() *Machine {
 
 // Dial connects from m. It is a go-redis Dialer.
 func (m *Machine) Dial(ctx context.Context, network, addr string) (net.Conn, error) {
+	if strings.HasPrefix(addr, ":") { // how one of go-redis's Sentinel clients writes a loopback address
+		addr = "127.0.0.1" + addr
+	}
 	return (&net.Dialer{LocalAddr: &net.TCPAddr{IP: m.ip}}).DialContext(ctx, network, addr)
 }
 
