@@ -18,8 +18,11 @@ func (m *Mutex) Context(parent context.Context) context.Context { return m.deriv
 func (m *Mutex) Share(parent context.Context) context.Context { return m.derive(parent, true) }
 
 // Fence returns the fencing token of the hold on this lock that ctx carries.
-// Each holder's token is greater than those of all holders before it, so a
-// store that refuses a lower token than it has seen refuses a stale holder.
+// Each holder's token is greater than those of all holders before it.
+//
+// To keep out a holder that was paused past its lease, stamp the token on the
+// data before reading it, unless a greater one is there, and write only while
+// that stamp is still there. Checking at the write alone can lose an update.
 func (m *Mutex) Fence(ctx context.Context) (int64, bool) {
 	if h, ok := ctx.Value(holdKey{m.client, m.key, false}).(*hold); ok {
 		return h.term.fence, true

@@ -132,6 +132,8 @@ func ExampleMutex_Do_leaderLoop() {
 
 // Taking locks in one order rules out deadlock. Each write carries the token of
 // its own lock, so that the store can refuse a holder that was paused too long.
+// That is enough here because each update is one step. Work that reads and then
+// writes must stamp its token before it reads: see examples/fencing.
 func ExampleMutex_Fence_twoLocks() {
 	locks, _, closeAll := connect()
 	defer closeAll()

@@ -121,8 +121,8 @@ func TestAClosureReachesTheLedgerOfEachSlotInUse(t *testing.T) {
 	onCluster(t, redistest.StartCluster, func(w *world, _ *redistest.Group) {
 		w.is(try(w.within(time.Second), w.on(w.admin, defaultGrace).Mutex("n")), ErrUnavailable)
 		slot, closed := w.admin.ClusterKeySlot(ctx, "remutex:n").Val(), false
-		for keys := w.admin.Scan(ctx, 0, "*", 0).Iterator(); keys.Next(ctx); {
-			closed = closed || w.admin.ClusterKeySlot(ctx, keys.Val()).Val() == slot && w.admin.HExists(ctx, keys.Val(), "closed").Val()
+		for key := range w.admin.Scan(ctx, 0, "*", 0).Iterator().Vals(ctx) {
+			closed = closed || w.admin.ClusterKeySlot(ctx, key).Val() == slot && w.admin.HExists(ctx, key, "closed").Val()
 		}
 		w.that(closed, "release 1 would not find the slot closed")
 	})

@@ -146,8 +146,8 @@ func BenchmarkOutage(b *testing.B) {
 		if err := r.Freeze(); err != nil {
 			r.Fatal(err)
 		}
-		for _, seconds := range []string{"10", "20"} {
-			time.Sleep(10 * time.Second)
+		for _, seconds := range []string{"25", "50", "75"} {
+			time.Sleep(25 * time.Second)
 			r.ReportMetric((liveHeap()-before)/n, "more-B/lock-after-"+seconds+"s")
 		}
 		if err := r.Thaw(); err != nil {
@@ -156,7 +156,8 @@ func BenchmarkOutage(b *testing.B) {
 	}
 	b.Run("100000 holders", func(b *testing.B) {
 		r := rigWith(b)
-		r.lockMany(100_000, quiet, remutex.WithOnLost(func(string, error) {}), remutex.WithTTL(25*time.Second))
+		r.lockMany(100_000, quiet, remutex.WithTTL(3*time.Minute))
+		time.Sleep(55 * time.Second) // until their renewals are due
 		freeze(r, 100_000)
 	})
 	b.Run("20000 waiters", func(b *testing.B) {

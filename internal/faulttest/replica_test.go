@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -118,5 +119,38 @@ func TestWithoutTheSentinelsChannelAReplicaMustAcknowledge(t *testing.T) {
 		r.that(!p.status().Partition.Active, "the status hides it")
 		r.ok(r.Servers[1].Thaw())
 		p.visit("other")
+	})
+}
+
+// The rules are those of docs/failures.md.
+func TestTheDocumentedACLKeepsEveryProtection(t *testing.T) {
+	each(t, map[string]redistest.Layout{
+		"Sentinel": watched, "Cluster": {Cluster: true, Replicas: 1, DownAfter: 5 * time.Second},
+	}, func(t *testing.T, layout redistest.Layout) {
+		rules := "resetchannels ~remutex:* -@all +evalsha +eval +time +pttl +pexpire +del +exists +type +hget +hmget +hset +hdel " +
+			"+hrandfield +info +wait +pubsub|numsub &__sentinel__:hello +psubscribe +ping"
+		if layout.Cluster {
+			rules = strings.Replace(rules, "&__sentinel__:hello +psubscribe +ping", "+cluster|slots +cluster|shards +cluster|myid +asking", 1)
+		}
+		r := start(t, layout)
+		if strings.HasPrefix(r.Servers[0].Info("server", "redis_version"), "6.") {
+			rules = regexp.MustCompile(`\|\w+`).ReplaceAllString(rules, "")
+		}
+		command := []any{"acl", "setuser", "app", "on", ">secret"}
+		for rule := range strings.FieldsSeq(rules) {
+			command = append(command, rule)
+		}
+		for _, s := range r.Servers {
+			r.ok(s.Admin.Do(ctx, command...).Err())
+		}
+		options := r.Options()
+		options.Username, options.Password, options.ReadTimeout = "app", "secret", time.Second
+		p := r.processWith(options)
+		p.visit("n")
+		r.that(active(p.status()) == "restart failover partition eviction", "got %+v", p.status())
+		_, replica := r.shard("n")
+		r.ok(replica.Freeze())
+		r.within(4*time.Second, func() { p.visit("n") })
+		r.that(!strings.Contains(p.log.String(), "not available"), "it has warned")
 	})
 }

@@ -18,7 +18,7 @@ func (s *Store) conclude(r *request) {
 			return op.Err == nil && (op.Grant.Lease != 0 || op.probe)
 		})
 	}
-	p := r.belief.primary
+	p := r.known
 	if p == nil {
 		return
 	}
@@ -69,4 +69,44 @@ func (op *Op) limitTo(t server.Trust) {
 	case t.Limit != 0 && t.Limit < op.Grant.Lease:
 		op.Grant.Lease, op.Grant.Short = t.Limit, true
 	}
+}
+
+// followUpLocked hands the watch what is left to do after r. It reports whether
+// the watch must be started, and whether the Sentinels must be listened to.
+func (ns *nodes) followUpLocked(r *request, now Instant) (start, listen bool) {
+	p := r.known
+	if r.class < checks {
+		_, active := ns.active[p]
+		if start = !active; start {
+			ns.active[p] = struct{}{}
+		}
+		p.sample, p.used = lockName{r.prefix, r.calls[0].ops[0].Key}, now
+	}
+	if r.releases {
+		p.noteReleases(r, now)
+	}
+	return start, p.NeedsHellos(now)
+}
+
+// recountEvictions follows an acquire that found its ledger evicted. A survey
+// dates the count of evictions, which spares the other slots of a Cluster their own wait.
+func (s *Store) recountEvictions(r *request) {
+	if r.Cluster && r.evictedSince {
+		op := checkOf(lockName{r.prefix, r.calls[0].ops[0].Key}, &checkAnswer{store: s})
+		op.survey = true
+		s.Submit(op)
+	}
+}
+
+// greetCluster follows an acquire on a Cluster node that has just started. The
+// others have probably started with it, and their closures can run at the same time.
+func (s *Store) greetCluster(r *request) {
+	if s.cluster == nil || r.calls[0].ops[0].closure.Cause != server.Started || s.greeted.Swap(true) {
+		return
+	}
+	s.spawn(func() {
+		for _, shard := range s.Shards(s.ctx, r.prefix) {
+			s.Submit(checkOf(lockName{r.prefix, shard.Key}, &checkAnswer{store: s}))
+		}
+	})
 }

@@ -57,9 +57,9 @@ type lockName struct{ prefix, key string }
 // belief is what one request assumes about its node. Its scripts check it.
 type belief struct {
 	*server.Facts
-	primary *primary // nil until the node has been surveyed
-	met     Instant
-	plan    server.Plan
+	known *primary // nil until the node has been surveyed
+	met   Instant
+	plan  server.Plan
 
 	parent      string
 	stamp       server.Time
@@ -86,7 +86,7 @@ func (ns *nodes) believe(t trip, ops []*Op, now Instant) (b belief, current bool
 	p := n.primary
 	record, stored := p.Record(), p.stored[t.prefix]
 	b = belief{
-		Facts: p.Facts(), primary: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now),
+		Facts: p.Facts(), known: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now),
 		stamp: stored.held, replicated: p.Replicas() > 0, recheck: t.class >= checks || now-p.policyChecked > policyCheckEvery,
 		parent: record.Parent, opens: p.Opens(now),
 	}
@@ -211,7 +211,7 @@ func (ns *nodes) noteStored(p *primary, prefix string, s stamps) {
 
 // confirmLocked records that r's scripts found its belief true.
 func (ns *nodes) confirmLocked(r *request) {
-	p, sent := r.belief.primary, r.plan.Sent
+	p, sent := r.known, r.plan.Sent
 	p.Heard(sent)
 	if n := ns.byName[r.node]; n.primary == p {
 		n.heard = max(n.heard, sent)

@@ -248,7 +248,7 @@ func (r *request) judgeLocked(now Instant) server.Trust {
 			return server.Trust{GrantErr: err, RenewalErr: err}
 		}
 	}
-	return r.belief.primary.Judge(r.plan, int(acked), r.patient, now)
+	return r.known.Judge(r.plan, int(acked), r.patient, now)
 }
 
 func appendInts(b []byte, numbers ...int64) []byte {

@@ -39,7 +39,7 @@ func (s *Store) Shards(ctx context.Context, prefix string) (shards []Shard) {
 			add(s.addressOf(key), key)
 		}
 	case s.cluster == nil:
-		for _, slots := range s.rdb.ClusterSlots(ctx).Val() { //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
+		for _, slots := range s.rdb.ClusterSlots(ctx).Val() { // Redis 6.2 has no CLUSTER SHARDS
 			s.sharded.Store(true)
 			key := s.ledgers.forSlot(prefix, uint16(slots.Start))
 			// A prefix with a hash tag has only one slot.

@@ -125,8 +125,8 @@ type helloFeed struct {
 }
 
 func (s *Store) listenToSentinels(r *request) {
-	f, now := helloFeed{s, r.belief.primary, r.node}, s.Now()
-	if s.keepUp(subscription{f, r.trip.primary}, hellosFor) {
+	f, now := helloFeed{s, r.known, r.node}, s.Now()
+	if s.keepUp(subscription{f, r.primary}, hellosFor) {
 		s.nodes.mu.Lock()
 		defer s.nodes.mu.Unlock()
 		f.to.Listen(now)

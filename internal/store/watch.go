@@ -6,8 +6,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/remutex/remutex/internal/server"
 )
 
 // The watch checks each server on which this client holds a lock, so that a
@@ -181,13 +179,14 @@ func (s *Store) watchActive() bool {
 // told the same. group is nil if no lock is held. overdue says that the ledger
 // itself has not been asked for a while. It returns when the node last changed.
 func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed Instant) {
-	op := Op{Kind: Check, Prefix: lock.prefix, Key: lock.key, Acks: AutoAcks, Grace: AutoGrace}
+	answer := &checkAnswer{store: s, group: group}
+	op := checkOf(lock, answer)
 	lane, err := s.laneOf(&op)
 	if err != nil {
 		return 0
 	}
 	var asked bool
-	now, answer := s.Now(), &checkAnswer{store: s, group: group}
+	now := s.Now()
 	s.nodes.mu.Lock()
 	n := s.nodes.byName[lane.node]
 	if n == nil || n.heard < n.primary.left {
@@ -214,10 +213,14 @@ func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed
 		group.checked, group.asking = now, true
 		s.watch.mu.Unlock()
 	}
-	if op.Done = answer; asked {
+	if asked {
 		s.Submit(op)
 	}
 	return changed
+}
+
+func checkOf(lock lockName, done *checkAnswer) Op {
+	return Op{Kind: Check, Prefix: lock.prefix, Key: lock.key, Acks: AutoAcks, Grace: AutoGrace, Done: done}
 }
 
 // checkAnswer receives the answer to one of the watch's checks. Most of what a
@@ -242,44 +245,4 @@ func (a *checkAnswer) Receive(op *Op) {
 			s.watch.poke()
 		}
 	}
-}
-
-// followUpLocked hands the watch what is left to do after r. It reports whether
-// the watch must be started, and whether the Sentinels must be listened to.
-func (ns *nodes) followUpLocked(r *request, now Instant) (start, listen bool) {
-	p := r.belief.primary
-	if r.class < checks {
-		_, active := ns.active[p]
-		if start = !active; start {
-			ns.active[p] = struct{}{}
-		}
-		p.sample, p.used = lockName{r.prefix, r.calls[0].ops[0].Key}, now
-	}
-	if r.releases {
-		p.noteReleases(r, now)
-	}
-	return start, p.NeedsHellos(now)
-}
-
-// recountEvictions follows an acquire that found its ledger evicted. A survey
-// dates the count of evictions, which spares the other slots of a Cluster their own wait.
-func (s *Store) recountEvictions(r *request) {
-	if r.Cluster && r.evictedSince {
-		op := Op{Kind: Check, Prefix: r.prefix, Key: r.calls[0].ops[0].Key, Acks: AutoAcks, Grace: AutoGrace, survey: true}
-		op.Done = &checkAnswer{store: s}
-		s.Submit(op)
-	}
-}
-
-// greetCluster follows an acquire on a Cluster node that has just started. The
-// others have probably started with it, and their closures can run at the same time.
-func (s *Store) greetCluster(r *request) {
-	if s.cluster == nil || r.calls[0].ops[0].closure.Cause != server.Started || s.greeted.Swap(true) {
-		return
-	}
-	s.spawn(func() {
-		for _, shard := range s.Shards(s.ctx, r.prefix) {
-			s.Submit(Op{Kind: Check, Prefix: r.prefix, Key: shard.Key, Acks: AutoAcks, Grace: AutoGrace, Done: &checkAnswer{store: s}})
-		}
-	})
 }
