@@ -9,6 +9,7 @@ import "time"
 type Record struct {
 	Run    string `json:"run"`
 	Parent string `json:"parent,omitempty"`
+	Node   string `json:"node,omitempty"`
 	// Stamp rises with each change.
 	Stamp Time `json:"stamp"`
 
@@ -52,7 +53,10 @@ func (r *Record) describes(f *Facts) bool {
 
 // firstRecord judges a server of which its ledger has no record.
 func firstRecord(rep Report) Record {
-	r := Record{Run: rep.Run, Parent: rep.Parent, Stamp: rep.Now, Boot: rep.Boot, Seen: rep.Now, Settled: rep.Settled, Syncs: rep.Syncs}
+	r := Record{
+		Run: rep.Run, Parent: rep.Parent, Node: rep.NodeID, Stamp: rep.Now,
+		Boot: rep.Boot, Seen: rep.Now, Settled: rep.Settled, Syncs: rep.Syncs,
+	}
 	if rep.Settled {
 		r.Seen = rep.Boot
 	}
@@ -66,6 +70,9 @@ func firstRecord(rep Report) Record {
 	r.Inherited = old.Run != "" || rep.GrantRun != "" && rep.GrantRun != rep.Run
 	// In a Cluster another node's ledger also arrives with its slot, which loses nothing.
 	moved := rep.Cluster && (rep.StartedEmpty || max(old.Stamp, rep.GrantedAt) > rep.Boot)
+	if old.Node != "" && rep.NodeID != "" {
+		moved = old.Node != rep.NodeID
+	}
 	switch {
 	case rep.Promoted():
 		if r.Replicas = max(r.Replicas, old.Replicas); rep.Sentinels > 0 {
