@@ -116,12 +116,16 @@ func TestAnOldPrimaryThatComesBackEmptyGrantsNothing(t *testing.T) {
 
 // No record says how many replicas there were, and the one on this side acknowledges everything.
 func TestAPrimaryThatIsFirstUsedWhileItIsCutOffGrantsNothing(t *testing.T) {
+	slow(t)
 	r := start(t, failsOverByVote)
 	primary := r.Servers[0]
 	late := r.stuckOn(primary, 0)
 	r.Network.Cut(primary.Machine, r.Servers[1].Machine, r.SentinelNodes[0].Machine, late.machine)
 	r.ok(primary.Admin.ConfigSet(ctx, "repl-timeout", "3").Err())
 	r.ok(primary.AwaitReplicas(1))
+	late.isRefused("n", 7*time.Second)
+	r.eventually("the promotion", r.Servers[2].IsPrimary)
+	r.Network.Heal() // the Sentinels are heard again, and name a replica that is not on record
 	late.isRefused("n", 7*time.Second)
 }
 

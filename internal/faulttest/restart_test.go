@@ -193,7 +193,12 @@ func TestASlotThatMovesToANewNodeIsNoRestart(t *testing.T) {
 			return strings.Count(nodes, "master") < 4 || !strings.Contains(s.Admin.ClusterInfo(ctx).Val(), "state:ok")
 		})
 	})
-	r.ok(r.MoveSlotTo(slot, from, added, func() {}))
+	// A holder follows its lock there before the ledger does, which must still be able to.
+	h := r.process(remutex.WithTTL(time.Second)).hold(name + "held")
+	r.ok(r.MoveSlotTo(slot, from, added, func() {
+		from.Admin.Do(ctx, "migrate", "127.0.0.1", added.Port, "remutex:"+h.name, 0, 5000)
+		h.lasts(500 * time.Millisecond)
+	}))
 	r.within(2500*time.Millisecond, func() { r.process().visit(name) })
 	r.within(0, func() { idle.visit(name); idle.visit(name); r.process().visit(name) })
 }
@@ -207,4 +212,34 @@ func TestAHolderKeepsItsLockWhileItsSlotIsHalfMoved(t *testing.T) {
 	for _, h := range holds {
 		h.keptAndUnlocked()
 	}
+}
+
+func TestARestartOfTheNodeThatASlotHasJustMovedTo(t *testing.T) {
+	r := start(t, cluster)
+	p := r.process()
+	h := p.hold("{a}held")
+	from, _ := r.shard("{a}")
+	p.hold(strings.TrimPrefix(r.keyOn(from), "remutex:")) // which keeps it hearing from the old node
+	r.ok(r.MoveSlot("{a}", func() {}))
+	to, _ := r.shard("{a}")
+	r.restartEmpty(to)
+	waiter := h.rival(r.process(remutex.WithTTL(time.Second)))
+	r.within(4*time.Second, func() { h.isOn(to) })
+	select {
+	case err := <-waiter.result:
+		r.Fatalf("its wait ended: %v", err)
+	default:
+	}
+}
+
+func TestBehindAWrapperARestartIsKnownInSlotsThatWereNeverUsed(t *testing.T) {
+	r := start(t, cluster)
+	p := r.process()
+	p.Client = p.newClient(hidden{p.rdb})
+	primary, _ := r.shard("{a}")
+	p.visit(strings.TrimPrefix(r.keyOn(primary), "remutex:"))
+	r.restartEmpty(primary)
+	r.ok(r.AwaitCluster())
+	_, err := p.try("{a}")
+	r.that(err != nil && strings.Contains(err.Error(), "in a restart"), "got %v", err)
 }

@@ -273,7 +273,7 @@ func (g *Group) MoveSlotTo(slot int, from, to *Server, step func()) error {
 		if keys, err = from.Admin.ClusterGetKeysInSlot(ctx, slot, 1).Result(); len(keys) == 0 {
 			break
 		}
-		err = from.Admin.Do(ctx, "migrate", "127.0.0.1", to.Port, keys[0], 0, 5000, "replace").Err()
+		err = from.Admin.Do(ctx, "migrate", "127.0.0.1", to.Port, keys[0], 0, 5000).Err()
 	}
 	others := slices.DeleteFunc(slices.Clone(g.Servers), func(s *Server) bool { return s == to || s == from || !s.IsPrimary() })
 	for _, s := range append([]*Server{to, from}, others...) {

@@ -37,6 +37,8 @@ type Record struct {
 	Listeners      int    `json:"listeners,omitempty"`
 	ListenersSince Time   `json:"listeners_since,omitempty"`
 	Name           string `json:"name,omitempty"`
+	Unclear        string `json:"unclear,omitempty"`
+	UnclearSince   Time   `json:"unclear_since,omitempty"`
 	InOffice       Time   `json:"in_office,omitempty"`
 	Unvouched      bool   `json:"unvouched,omitempty"`
 

@@ -71,7 +71,7 @@ func (s *Server) followReplicas(rep Report) {
 	if rep.Syncs != r.Syncs {
 		// More have attached than are new. One may have come and gone while nobody looked.
 		if rep.Syncs-r.Syncs > int64(max(0, attached-r.Replicas)) && rep.HadReplica {
-			r.Replicas, r.Unvouched = max(r.Replicas, 1), r.Unvouched || s.Sentinels() > 0 && r.LagBegan == 0 && attached > 0
+			r.Replicas, r.Unvouched = max(r.Replicas, 1), r.Unvouched || rep.Sentinels > 0 && r.LagBegan == 0 && attached > 0
 		}
 		r.Syncs, r.FewerSince = rep.Syncs, 0
 	}

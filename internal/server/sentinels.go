@@ -3,6 +3,7 @@ package server
 import (
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -36,10 +37,13 @@ type view struct {
 	address string
 }
 
+func (v view) String() string { return strconv.FormatInt(v.epoch, 10) + " " + v.address }
+
 // voice is what one Sentinel last said.
 type voice struct {
 	view
 	arrived Instant
+	stated  Instant // when it last gave that view
 	spoke   Instant // a time at or after which it still held a view that has arrived
 }
 
@@ -52,9 +56,7 @@ type sentinelState struct {
 	voices    map[string]*voice
 	vouched   Instant // when enough of them last named this server
 	agreed    *view   // the view in which they did
-	// A view that may name this server or a replica of it, and since when enough have had it.
-	unclear      view
-	unclearSince Instant
+	unclear   *view   // one that enough have, and that may name this server or a replica of it
 
 	uncounted bool // the server would not say how many there are
 	deafUntil Instant
@@ -114,16 +116,17 @@ func (s *Server) followSentinels(rep Report) {
 	if s.sentinels.uncounted = rep.Sentinels < 0; s.sentinels.uncounted || rep.Cluster {
 		return
 	}
+	// A connection that has died silently counts as a listener until TCP gives up on it.
+	if rep.Now.sub(r.ListenersSince) >= deadConnectionTime {
+		r.Sentinels = max(r.Sentinels, r.Listeners)
+	}
 	if rep.Sentinels != r.Listeners {
 		r.Listeners, r.ListenersSince = rep.Sentinels, rep.Now
 	}
-	steady := rep.Now.sub(r.ListenersSince)
-	// A connection that has died silently counts as a listener until TCP gives up on it.
-	more := r.Listeners > r.Sentinels && (r.Sentinels == 0 || steady >= deadConnectionTime)
 	// Unless all replicas follow, fewer Sentinels is what the losing side of a partition sees.
 	followed := s.Replicas() == 0 || s.replicas.acked != 0 && rep.Received-s.replicas.acked < overlapTime
-	fewer := r.Listeners < r.Sentinels && steady >= replicaMemory && followed && r.LagBegan == 0
-	if more || fewer {
+	fewer := r.Listeners < r.Sentinels && rep.Now.sub(r.ListenersSince) >= replicaMemory && followed && r.LagBegan == 0 && !r.Unvouched
+	if fewer || r.Sentinels == 0 {
 		r.Sentinels = r.Listeners
 	}
 	r.Sentinels = max(r.Sentinels, s.sentinels.speaking(rep.Received))
@@ -141,17 +144,28 @@ func (s *sentinelState) speaking(now Instant) (n int) {
 
 // Listen records that the client begins to listen for hellos, after a time without.
 func (s *Server) Listen(now Instant) {
-	s.sentinels.listening, s.sentinels.voices, s.sentinels.unclearSince = now, nil, 0
+	s.sentinels.listening, s.sentinels.voices, s.sentinels.unclear = now, nil, nil
+}
+
+// heardNews reports that the Sentinels have said something that the record should show.
+func (s *Server) heardNews(now Instant) bool {
+	r, st := &s.record, &s.sentinels
+	return st.unclear != nil && st.unclear.String() != r.Unclear ||
+		st.vouched > s.received && (r.Unvouched || st.speaking(now) > r.Sentinels)
 }
 
 // recordVouching shares what the Sentinels have said, so that other clients wait less for them.
 func (s *Server) recordVouching(rep Report) {
 	r, st := &s.record, &s.sentinels
 	if st.vouched != 0 && rep.Received-st.vouched < overlapTime && !st.replaced {
-		if r.Unvouched = false; st.agreed != nil && st.agreed.address == st.unclear.address {
+		if r.Unvouched = false; st.agreed != nil && rep.Now >= r.settles() {
 			r.Name = st.agreed.address
 		}
 	}
+	if st.unclear != nil && st.unclear.String() != r.Unclear {
+		r.Unclear, r.UnclearSince = st.unclear.String(), rep.Now
+	}
+	st.unclear = nil
 	if r.LagBegan == 0 || s.Sentinels() == 0 {
 		return
 	}
@@ -196,8 +210,9 @@ func (s *Server) Hear(hello string, now Instant) {
 	case now-v.arrived > helloEvery && v.spoke == v.arrived:
 		v.spoke += helloEvery
 	}
-	if v.arrived = now; inRhythm || said.epoch >= v.epoch {
-		v.view = said
+	// An epoch falls only if the Sentinel is set up anew. Otherwise that hello was held up.
+	if v.arrived = now; said.epoch >= v.epoch || inRhythm && now-v.stated > voiceMemory/3 {
+		v.view, v.stated = said, now
 	}
 	s.weighVoices(now)
 }
@@ -231,13 +246,10 @@ func (s *Server) weighVoices(now Instant) {
 	}
 	slices.Sort(spoke)
 	latest := spoke[len(spoke)-enough]
-	if s.mayNameAReplica(newest) {
-		if st.unclear != newest || st.unclearSince == 0 {
-			st.unclear, st.unclearSince = newest, now
-		}
-		if latest-st.unclearSince < demotionTime {
-			return
-		}
+	outlasted := newest.String() == s.record.Unclear && s.clock(latest).sub(s.record.UnclearSince) >= demotionTime
+	if s.mayNameAReplica(newest) && !outlasted {
+		st.unclear = &newest
+		return
 	}
 	st.inOffice, st.vouched, st.agreed = max(st.inOffice, latest), max(st.vouched, latest), &newest
 }
@@ -246,8 +258,15 @@ func (s *Server) weighVoices(now Instant) {
 // to a replica whose address is not on record. So it is for an old primary that
 // comes back empty. A server cannot tell its own address.
 func (s *Server) mayNameAReplica(v view) bool {
-	if v.epoch == 0 || s.record.Parent != "" || v.address == s.record.Name {
+	switch r := &s.record; {
+	case v.epoch == 0:
 		return false
+	case r.Name != "":
+		return v.address != r.Name
+	case r.Parent != "" && (!r.Settled || s.facts.Syncs == 0):
+		return false // it has just been promoted, or has had no replica since
+	case r.Unvouched:
+		return true
 	}
 	known := 0
 	for address := range strings.FieldsSeq(s.record.Addresses) {

@@ -42,6 +42,9 @@ type Report struct {
 	// closure, although the ledger has lost the record of it.
 	Settled bool
 
+	// SameAddress says that the earlier server of [Meet] is known to have had this one's address.
+	SameAddress bool
+
 	Sent, Received Instant
 }
 
@@ -86,7 +89,7 @@ func Meet(r Report, earlier *Server, longest time.Duration) *Server {
 	promoted := r.Promoted() && r.Parent == earlier.facts.History
 	heard := r.Now.add(earlier.heard - r.Received)
 	// A Cluster node keeps its id through a restart. With another, it is a new node that has been given a slot.
-	sameNode := r.NodeID == earlier.facts.NodeID || r.NodeID == "" || earlier.facts.NodeID == ""
+	sameNode := r.SameAddress || r.NodeID == earlier.facts.NodeID || r.NodeID == "" || earlier.facts.NodeID == ""
 	restarted := !r.Promoted() && r.Boot > heard && sameNode
 	if s.succeeds = promoted || restarted; s.succeeds {
 		// No replica of this server can have been promoted before that moment either.
@@ -98,7 +101,7 @@ func Meet(r Report, earlier *Server, longest time.Duration) *Server {
 		s.record.forget(longest)
 	case promoted || r.Promoted() && s.record.Inherited, r.Cluster:
 		// It has the data, through any number of failovers. In a Cluster, a slot has moved.
-	case r.Now.sub(heard) < max(longest, othersTTL):
+	case r.Now.sub(heard) < max(longest, othersTTL), s.record.Seen > heard && !s.record.Inherited:
 		s.record.switchTo(heard, r.Now, longest)
 	}
 	s.record.stampIfChanged(before, r.Now)
@@ -175,8 +178,7 @@ func (s *Server) Record() *Record { return &s.record }
 func (s *Server) Outdated(now Instant) bool {
 	// A holder may have prolonged the closure. And what this client has found out must go on record.
 	return s.facts.Run != "" && !s.record.Settled && s.clock(now) >= s.record.settles() ||
-		s.replicas.unrecorded || s.replicaHasLeft(now) ||
-		s.sentinels.vouched > s.received && (s.record.Unvouched || s.sentinels.speaking(now) > s.record.Sentinels)
+		s.replicas.unrecorded || s.replicaHasLeft(now) || s.heardNews(now)
 }
 
 // Uptime returns for how long the server's process has run, at least.

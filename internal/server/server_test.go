@@ -230,6 +230,7 @@ func TestWhichHellosKeepAPrimaryInOffice(t *testing.T) {
 		"its replica is named": {"10.0.0.2:1", rhythm(20, replica+"1", false)},
 		"an old hello comes after a new one": {"10.0.0.2:1", []hello{
 			{self + "0", 0, false}, {self + "0", helloEvery, true}, {replica + "1", helloEvery, false}, {self + "0", time.Millisecond, false},
+			{self + "0", helloEvery, false},
 		}},
 		"a stranger is named in a later epoch": {"10.0.0.2:1", []hello{
 			{self + "0", 0, false}, {self + "0", helloEvery, true}, {"10.0.0.9,1,1", helloEvery, false},
@@ -246,7 +247,9 @@ func TestWhichHellosKeepAPrimaryInOffice(t *testing.T) {
 		s.Listen(now)
 		for i, h := range c.hellos {
 			now += h.after
-			s.Hear("ip,1,id,0,name,"+h.names, now)
+			if s.Hear("ip,1,id,0,name,"+h.names, now); s.Outdated(now) {
+				s.Learn(sight(now, *s.Record(), 1))
+			}
 			if counts := s.Judge(s.Plan(AutoAcks, false, now), 0, true, now).RenewalErr == nil; counts != h.counts {
 				t.Errorf("%s: after hello %d, a renewal counts: %v", name, i, counts)
 			}
@@ -280,6 +283,9 @@ func TestAServerThatHasBeenUpForLongCanStillBeClosed(t *testing.T) {
 	usedLongAgo := Record{Run: "a", Boot: 1, Seen: 2, Settled: true}
 	if c := closure(sight(2*time.Hour+time.Second, usedLongAgo, 0), before); c.Left != 30*time.Second {
 		t.Errorf("after it has taken the place of another: %v", c.Left)
+	}
+	if c := closure(sight(3*time.Hour, Record{}, 0), before); c.Left != 30*time.Second {
+		t.Errorf("when an idle client is the first to find it in the place of another: %v", c.Left)
 	}
 	if c := closure(sight(3*time.Hour, usedLongAgo, 0), before); c.Left != 0 {
 		t.Errorf("to a client that slept through that: %v", c.Left)

@@ -143,7 +143,8 @@ func (ns *nodes) learn(t trip, before, ledger string, r server.Report) (*primary
 	if n == nil || !n.primary.Is(&r.Facts) {
 		p := ns.findLocked(&r.Facts)
 		if p == nil {
-			p = ns.meetLocked(r, cmp.Or(n, ns.byName[before]))
+			r.SameAddress = n != nil && t.primary != nil
+			p = ns.meetLocked(r, cmp.Or(ns.withIDLocked(r.NodeID), n, ns.byName[before]))
 		}
 		n = ns.pointLocked(t.node, p, r.Received)
 	}
@@ -154,6 +155,16 @@ func (ns *nodes) learn(t trip, before, ledger string, r server.Report) (*primary
 	}
 	n.ledger, n.heard, p.policyChecked = ledger, max(n.heard, r.Sent), max(p.policyChecked, r.Sent)
 	return p, *p.Record(), p.Opens(r.Received)
+}
+
+// withIDLocked returns a node whose primary was the Cluster node with this id, if there is one.
+func (ns *nodes) withIDLocked(id string) *node {
+	for _, n := range ns.byName {
+		if id != "" && n.primary.Facts().NodeID == id {
+			return n
+		}
+	}
+	return nil
 }
 
 // meetLocked makes the primary that gave r, and that may have had its locks from before.

@@ -66,7 +66,9 @@ func (s *Store) survey(c *connection, key string) error {
 	}
 	for try := 0; ; try++ {
 		p, record, opens := s.nodes.learn(c.trip, before, v.ledger, report)
-		if report.Run == "" || record == report.Record || try == recordTries {
+		// A ledger that is made on the node that imports its slot would block the one that is on its way.
+		importing := c.asking && v.ledger == own
+		if report.Run == "" || record == report.Record || try == recordTries || importing {
 			s.nodes.noteStored(p, c.prefix, stamps{record.Stamp, held})
 			s.warnOfGaps(&report, c.trip)
 			s.watch.poke()

@@ -19,6 +19,8 @@ const (
 	watchTick  = 250 * time.Millisecond
 	// checkEvery is how old the news of a server may get. It is a little under two ticks.
 	checkEvery = 450 * time.Millisecond
+	// slotCheckEvery finds a slot that has moved, before its new node could restart and open.
+	slotCheckEvery = 2 * time.Second
 	// surveyEvery keeps the record of replicas and Sentinels current.
 	surveyEvery = 5 * time.Second
 	// activeFor is how long after its last use a server with replicas is looked after.
@@ -70,7 +72,7 @@ func (s *Store) Watch(prefix, key string, heard Instant, w Watcher) *Watched {
 	defer s.watch.mu.Unlock()
 	group := s.watch.ledgers[id]
 	if group == nil {
-		group = &Watched{lockName: lockName{prefix, key}, id: id, watchers: map[Watcher]struct{}{}, told: heard}
+		group = &Watched{lockName: lockName{prefix, key}, id: id, watchers: map[Watcher]struct{}{}, told: heard, checked: heard}
 		s.watch.ledgers[id] = group
 	}
 	group.watchers[w], group.told = struct{}{}, min(group.told, heard)
@@ -137,9 +139,12 @@ func (s *Store) watchLedger(group *Watched) {
 	now := s.Now()
 	s.watch.mu.Lock()
 	// Behind a wrapper each slot has its own lane, so no lane bounds the checks that hang.
-	overdue := now-group.checked >= checkEvery && (!group.asking || now-group.checked >= maxQueueTime || !s.hidesNodes())
+	unchecked := now - group.checked
+	if group.asking && unchecked < maxQueueTime && s.hidesNodes() {
+		unchecked = 0
+	}
 	s.watch.mu.Unlock()
-	changed := s.checkIfDue(group.lockName, group, overdue)
+	changed := s.checkIfDue(group.lockName, group, unchecked)
 
 	var watchers []Watcher
 	s.watch.mu.Lock()
@@ -169,16 +174,16 @@ func (s *Store) watchActive() bool {
 		}
 		s.nodes.mu.Unlock()
 		if used {
-			s.checkIfDue(sample, nil, true)
+			s.checkIfDue(sample, nil, checkEvery)
 		}
 	}
 	return len(active) > 0
 }
 
 // checkIfDue sends a check to the node of lock, unless other requests have lately
-// told the same. group is nil if no lock is held. overdue says that the ledger
-// itself has not been asked for a while. It returns when the node last changed.
-func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed Instant) {
+// told the same. group is nil if no lock is held. unchecked is how long ago the
+// ledger itself was asked. It returns when the node last changed.
+func (s *Store) checkIfDue(lock lockName, group *Watched, unchecked time.Duration) (changed Instant) {
 	answer := &checkAnswer{store: s, group: group}
 	op := checkOf(lock, answer)
 	lane, err := s.laneOf(&op)
@@ -190,14 +195,15 @@ func (s *Store) checkIfDue(lock lockName, group *Watched, overdue bool) (changed
 	s.nodes.mu.Lock()
 	n := s.nodes.byName[lane.node]
 	if n == nil || n.heard < n.primary.left {
-		asked = overdue // nothing tells what is there
+		asked = unchecked >= checkEvery // nothing tells what is there
 	}
 	if n != nil && n.primary.Facts().Run != "" {
 		p := n.primary
 		changed, answer.primary = max(n.met, p.policyChanged), p
 		op.probe = now-p.probed >= checkEvery && (p.InDoubt(now) || p.hasOldRelease(now) || s.settling.Load() && len(p.releases) > 0)
 		op.survey = now-p.checked >= checkEvery && now-p.Surveyed() >= surveyEvery && (p.Replicas() > 0 || p.Sentinels() > 0)
-		held := group != nil && (now-max(p.LastHeard(), p.checked) >= checkEvery || overdue && p.Facts().EvictsAnyKey())
+		held := group != nil && (now-max(p.LastHeard(), p.checked) >= checkEvery ||
+			unchecked >= checkEvery && p.Facts().EvictsAnyKey() || unchecked >= slotCheckEvery && p.Facts().Cluster)
 		if asked = asked || held || op.probe || op.survey; asked {
 			// After many failed dials go-redis tries only once a second, which is too
 			// slow. And a new connection makes it ask a Sentinel where the primary is.
