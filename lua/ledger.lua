@@ -21,9 +21,9 @@ local evictedAt -- a time by which the ledger was evicted, if it ever was
 if ledger then
   local f = call('HMGET', ledger, 'mark', 'run', 'closed', 'ttl', 'ttl_before', 'ttl_until', 'evicted', 'stamp', 'term')
   if f[8] and f[8] ~= stamp and stamp ~= '-' then return {} end
-  mark, grantRun, grantTerm, evictedAt = tonumber(f[1]) or 0, f[2], f[9], tonumber(f[7])
+  mark, grantRun, grantTerm, evictedAt = tonumber(f[1]) or 0, f[2], f[9], f[7] and tonumber(f[7])
   local current, previous, periodEnds = tonumber(f[4]) or 0, tonumber(f[5]) or 0, tonumber(f[6]) or 0
-  local written, opens, evictions, evictionsBy = tonumber(f[3]) or 0, 0, nil, nil
+  local written, opens, evictions, evictionsBy = f[3] and tonumber(f[3]) or 0, 0, nil, nil
   if closures ~= '' then
     opens, evictions, evictionsBy = match(closures, '^ (%d+) (%d+) (%d+)')
     opens = tonumber(opens)
@@ -45,7 +45,7 @@ if ledger then
   end
 
   -- For the other slots of a Cluster, and for clients that read no record.
-  opens = math.max(opens, closedUntil)
+  if closedUntil > opens then opens = closedUntil end
   if opens > now then
     if opens > written then pcallRedis('HSET', ledger, 'closed', int(opens)) end
   elseif f[3] then

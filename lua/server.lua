@@ -24,15 +24,18 @@
 
 local policy = ARGV[1]
 local history, followers, run, term, stamp, callTTL, replicated, recheck, closedToCaller, closures =
-  match(ARGV[2], '^(%S+) (%d+) (%S+) (%S+) (%S+) (%d+) (%d)(%d)(%d)(.*)')
+  match(ARGV[2], '^([^ ]+) (%d+) ([^ ]+) ([^ ]+) ([^ ]+) (%d+) (.)(.)(.)(.*)')
 replicated = replicated == '1'
 closedToCaller = closedToCaller == '1'
 
 if history ~= '-' then
   local info = pcallRedis('INFO', 'replication')
   if type(info) ~= 'string' then return {} end
-  if find(info, 'role:slave', 1, true) then return {err = READONLY} end
-  if (match(info, 'connected_slaves:(%d+)') or '0') ~= followers then return {} end
+  -- One search settles both questions where the lines are in Redis's order.
+  if not find(info, 'role:master\r\nconnected_slaves:' .. followers .. '\r', 1, true) then
+    if find(info, 'role:slave', 1, true) then return {err = READONLY} end
+    if (match(info, 'connected_slaves:(%d+)') or '0') ~= followers then return {} end
+  end
   if not find(info, 'master_replid:' .. history, 1, true) then return {} end
   if recheck == '1' then
     local current = match(call('INFO', 'memory'), 'maxmemory_policy:([%w-]+)') or 'noeviction'

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -22,8 +23,8 @@ type connection struct {
 	own    bool
 }
 
-func (s *Store) connect(t trip, releases bool) *connection {
-	c := &connection{trip: t, ctx: s.ctx, rdb: s.rdb, client: t.primary}
+func (s *Store) connect(t trip, releases bool) connection {
+	c := connection{trip: t, ctx: s.ctx, rdb: s.rdb, client: t.primary}
 	if releases || s.ctx.Err() != nil {
 		c.ctx = context.Background() // Close lets releases finish
 	}
@@ -63,22 +64,18 @@ func (c *connection) ackTimeout() time.Duration {
 	return server.AckTimeout
 }
 
-// send runs the commands that fill queues, as one pipeline. With pin they all go
-// to the node of key, even those that name no key.
-func (c *connection) send(key string, pin bool, fill func(context.Context, redis.Pipeliner)) error {
-	exec := func(pipe redis.Pipeliner) error {
-		fill(c.ctx, pipe)
-		_, err := pipe.Exec(c.ctx)
-		return err
-	}
-	if !pin || c.client != nil {
-		return exec(c.rdb.Pipeline())
-	}
-	// A wrapper hides a Cluster, whose pipeline would send WAIT to any node. Watch
-	// is its only way to one connection of the right one, and must not try again.
-	var execErr error
-	if err := c.rdb.Watch(c.ctx, func(tx *redis.Tx) error { execErr = exec(tx.Pipeline()); return nil }, key); err != nil {
-		return err
-	}
-	return execErr
+// exec runs the commands that fill queues on via, as one pipeline.
+func (c *connection) exec(via redis.Cmdable, fill func(redis.Pipeliner)) error {
+	pipe := via.Pipeline()
+	fill(pipe)
+	_, err := pipe.Exec(c.ctx)
+	return err
+}
+
+// execOnNodeOf is exec for a wrapper that hides a Cluster, whose pipeline would
+// send WAIT to any node. Watch is its only way to one connection of the right one.
+func (c connection) execOnNodeOf(key string, fill func(redis.Pipeliner)) (err error) {
+	// Watch would try again after an error, and a release must not be repeated unawares.
+	watchErr := c.rdb.Watch(c.ctx, func(tx *redis.Tx) error { err = c.exec(tx, fill); return nil }, key)
+	return cmp.Or(watchErr, err)
 }

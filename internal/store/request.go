@@ -19,12 +19,13 @@ const maxCallOps = 128
 type request struct {
 	trip
 	belief
-	calls    []*call
-	ttl      time.Duration // the longest among the operations
-	sharded  bool
-	releases bool
-	wait     *redis.IntCmd
-	patient  bool // it waits for as long as any request does
+	calls      []*call
+	firstCalls [2]*call      // most requests have no more
+	ttl        time.Duration // the longest among the operations
+	sharded    bool
+	releases   bool
+	wait       *redis.IntCmd
+	patient    bool // it waits for as long as any request does
 
 	// From the replies.
 	checked      bool          // a script found the belief true
@@ -35,8 +36,9 @@ type request struct {
 // call is one run of a script.
 type call struct {
 	shape
-	ops []*Op
-	cmd *redis.SliceCmd
+	ops    []*Op
+	onlyOp [1]*Op // spares a call for one lock a slice of its own
+	cmd    *redis.SliceCmd
 }
 
 // shape is what the operations of one call have in common.
@@ -62,6 +64,7 @@ func (once) NoRetry() bool { return true }
 
 func (s *Store) newRequest(conn *connection, b belief, ops []*Op) *request {
 	r := &request{trip: conn.trip, belief: b, sharded: s.sharded.Load()}
+	r.calls = r.firstCalls[:0]
 	// A trip may outlive the belief that it was chosen under, and guards need the ledger.
 	r.bare = r.bare && r.Policy == ""
 	writes, timeout := r.class == probes, conn.ackTimeout()
@@ -80,7 +83,7 @@ func (s *Store) newRequest(conn *connection, b belief, ops []*Op) *request {
 	if writes && r.plan.Wait > 0 {
 		r.wait, r.patient = redis.NewIntCmd(s.ctx, "wait", r.plan.Wait, millis(shortest/8)), shortest/8 == timeout
 	}
-	r.calls = r.group(ops)
+	r.group(ops)
 	var loaded [kinds]bool
 	policy, header := any(r.Policy), any(r.header())
 	for _, c := range r.calls {
@@ -109,7 +112,7 @@ func (s *Store) newRequest(conn *connection, b belief, ops []*Op) *request {
 
 // group splits ops into calls. Releases go first, so that a process that
 // unlocks and locks again does not queue behind itself.
-func (r *request) group(ops []*Op) (calls []*call) {
+func (r *request) group(ops []*Op) {
 	open := map[shape]*call{}
 	var c *call
 	for i, op := range ops {
@@ -119,15 +122,14 @@ func (r *request) group(ops []*Op) (calls []*call) {
 		}
 		if c == nil || r.alone || len(c.ops) == maxCallOps {
 			c = &call{shape: sh}
-			if !r.sharded && !r.alone {
+			if c.ops = c.onlyOp[:0]; !r.sharded && !r.alone && i+1 < len(ops) {
 				c.ops = make([]*Op, 0, min(len(ops)-i, maxCallOps))
 			}
-			open[sh], calls = c, append(calls, c)
+			open[sh], r.calls = c, append(r.calls, c)
 		}
 		c.ops = append(c.ops, op)
 	}
-	slices.SortStableFunc(calls, func(a, b *call) int { return cmp.Compare(a.kind, b.kind) })
-	return calls
+	slices.SortStableFunc(r.calls, func(a, b *call) int { return cmp.Compare(a.kind, b.kind) })
 }
 
 func (s *Store) ledgerOf(r *request, c *call) string {
@@ -143,7 +145,7 @@ func (s *Store) ledgerOf(r *request, c *call) string {
 // header is ARGV[2] of lua/server.lua.
 func (r *request) header() string {
 	const none = "-"
-	b := append(make([]byte, 0, 128), cmp.Or(r.History, none)...)
+	b := append(make([]byte, 0, 192), cmp.Or(r.History, none)...)
 	b = appendInts(append(b, ' '), int64(r.Followers))
 	b = append(append(append(b, ' '), cmp.Or(r.Run, none)...), ' ')
 	b = append(append(append(b, cmp.Or(r.Run[:min(8, len(r.Run))], none)...), r.parent[:min(8, len(r.parent))]...), ' ')
@@ -215,26 +217,33 @@ func (r *request) survived(op *Op) bool {
 
 // exec sends r, and leaves each command with its reply or an error.
 func (r *request) exec(conn *connection) {
-	err := conn.send(r.calls[0].ops[0].Key, r.wait != nil && (r.sharded || r.Run == ""), func(ctx context.Context, pipe redis.Pipeliner) {
-		// Queueing never fails.
-		for _, c := range r.calls {
-			if r.asking {
-				pipe.Do(ctx, "asking")
-			}
-			if r.releases {
-				_ = pipe.Process(ctx, once{c.cmd})
-			} else {
-				_ = pipe.Process(ctx, c.cmd)
-			}
-		}
-		if r.wait != nil {
-			_ = pipe.Process(ctx, r.wait)
-		}
-	})
+	var err error
+	if ctx := conn.ctx; r.wait != nil && conn.client == nil && (r.sharded || r.Run == "") {
+		err = conn.execOnNodeOf(r.calls[0].ops[0].Key, func(pipe redis.Pipeliner) { r.queue(ctx, pipe) })
+	} else {
+		err = conn.exec(conn.rdb, func(pipe redis.Pipeliner) { r.queue(ctx, pipe) })
+	}
 	for _, c := range r.calls {
 		if err != nil && c.cmd.Err() == nil && c.cmd.Val() == nil {
 			c.cmd.SetErr(err)
 		}
+	}
+}
+
+func (r *request) queue(ctx context.Context, pipe redis.Pipeliner) {
+	// Queueing never fails.
+	for _, c := range r.calls {
+		if r.asking {
+			pipe.Do(ctx, "asking")
+		}
+		if r.releases {
+			_ = pipe.Process(ctx, once{c.cmd})
+		} else {
+			_ = pipe.Process(ctx, c.cmd)
+		}
+	}
+	if r.wait != nil {
+		_ = pipe.Process(ctx, r.wait)
 	}
 }
 

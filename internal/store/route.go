@@ -144,8 +144,8 @@ func (s *Store) roundTrip(t trip, ops []*Op) (*request, error) {
 	if b.Cluster && (!s.sharded.Load() || t.node == "") {
 		return s.unsent(t, b, ops, errSharded), nil
 	}
-	r := s.newRequest(conn, b, ops)
-	r.exec(conn)
+	r := s.newRequest(&conn, b, ops)
+	r.exec(&conn)
 	var err error
 	for _, c := range r.calls {
 		r.decode(c, s.Now)

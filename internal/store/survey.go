@@ -24,12 +24,12 @@ const (
 // surveyor makes the round trips of one survey.
 type surveyor struct {
 	*Store
-	*connection
+	connection
 	ledger string
 }
 
 // survey brings the knowledge of c's node up to date. key is a lock that is there.
-func (s *Store) survey(c *connection, key string) error {
+func (s *Store) survey(c connection, key string) error {
 	v := &surveyor{Store: s, connection: c}
 	own := firstLedger(c.prefix)
 	if s.sharded.Load() {
@@ -145,7 +145,8 @@ func (v *surveyor) read(args ...any) (server.Report, server.Time, error) {
 
 func (v *surveyor) run(command, script string, args ...any) *redis.Cmd {
 	cmd := redis.NewCmd(v.connection.ctx, append([]any{command, script, 1, v.ledger}, args...)...)
-	err := v.send(v.ledger, false, func(ctx context.Context, pipe redis.Pipeliner) {
+	ctx := v.connection.ctx
+	err := v.exec(v.connection.rdb, func(pipe redis.Pipeliner) {
 		if v.asking {
 			pipe.Do(ctx, "asking")
 		}
