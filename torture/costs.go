@@ -17,6 +17,7 @@ const (
 	// What the library may make a free lock wait.
 	replicaWait   = 4 * time.Second
 	promotionWait = 12 * time.Second
+	sentinelWait  = 4500 * time.Millisecond // for a process that has not been hearing them
 	evictionWait  = 2500 * time.Millisecond
 
 	// What go-redis needs to find a server again: after a refused connection, after
@@ -102,7 +103,9 @@ func (b blow) finish() (err error) {
 	for _, p := range b.workers {
 		outage, stray := b.down, slices.Contains(b.strays, p)
 		if p == b.impaired {
-			outage += b.impairedFor
+			if outage += b.impairedFor; b.lagging && b.group.Sentinels > 0 {
+				b.mayWait(p, b.began, time.Until(time.Unix(0, b.began).Add(b.impairedFor+sentinelWait)))
+			}
 		}
 		if stray {
 			b.mayWait(p, b.began, discoveryTime)

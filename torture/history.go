@@ -25,8 +25,9 @@ const (
 	writeEvent eventKind = "write"
 	lossEvent  eventKind = "loss"
 	faultEvent eventKind = "fault"
-	haltEvent  eventKind = "halt" // the worker was frozen or killed
-	waitEvent  eventKind = "wait" // for a free lock
+	haltEvent  eventKind = "halt"  // the worker was frozen or killed
+	waitEvent  eventKind = "wait"  // for a free lock
+	delayEvent eventKind = "delay" // the reason for a long one
 
 	// From From to At, a fault accounts for the waits or losses of a slot, or of all.
 	mayWaitEvent eventKind = "may wait"

@@ -130,7 +130,9 @@ func (r *round) startServers() (*redistest.Group, error) {
 		sentinel: {Replicas: 1, Sentinels: 1}, sentinels: {Replicas: 2, Sentinels: 3}, cluster: {Replicas: 1, Cluster: true}, byHand: {Replicas: 1},
 	}[r.topology]
 	layout.Wired, layout.DownAfter = true, r.downAfter
-	return layout.Start("--maxmemory-policy", r.policy)
+	// toxiproxy dials one connection at a time. If a frozen server's backlog is full,
+	// all its clients would wait for that one dial's retransmission after the thaw.
+	return layout.Start("--maxmemory-policy", r.policy, "--tcp-backlog", "4096")
 }
 
 // start runs a new worker on p's network. It locks as soon as it can.

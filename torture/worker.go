@@ -132,7 +132,16 @@ func (w *worker) report(e event) {
 func (w *worker) takeFreeLocks() error {
 	for i := 0; w.ending.Err() == nil; i++ {
 		mu, asked := w.locks.Mutex(fmt.Sprint("free:", w.Seed, ":", i)), now()
+		// A second goroutine is told at once why the first one waits.
+		why := time.AfterFunc(slowWait*3/4, func() {
+			if got, err := mu.TryLockContext(context.Background()); got {
+				_ = mu.UnlockContext(context.Background())
+			} else if err != nil {
+				w.report(event{Kind: delayEvent, Fault: err.Error()})
+			}
+		})
 		mu.Lock()
+		why.Stop()
 		w.report(event{Kind: waitEvent, From: asked})
 		if err := unexpected(mu.UnlockContext(context.Background()), remutex.ErrLost, remutex.ErrUnavailable); err != nil {
 			return err

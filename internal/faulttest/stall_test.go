@@ -132,3 +132,20 @@ func TestWaitersThatDie(t *testing.T) {
 		})
 	})
 }
+
+// With a short timeout a client dials again and again, which fills the backlog of a frozen server.
+func TestAStallThatFillsTheServersBacklog(t *testing.T) {
+	r := start(t, alone, "--tcp-backlog", "8")
+	p := r.prompt()
+	h := p.hold("n")
+	r.ok(r.Servers[0].Freeze())
+	entered := make(chan error)
+	go func() {
+		_, err := p.lock(ctx, "free")
+		entered <- err
+	}()
+	h.lasts(11 * time.Second)
+	r.ok(r.Servers[0].Thaw())
+	r.within(time.Second, func() { r.ok(<-entered) })
+	h.keptAndUnlocked()
+}

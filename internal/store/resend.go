@@ -41,9 +41,8 @@ func (p *primary) forgetReleases(now Instant) {
 	for n < len(p.releases) && p.releases[n].answered < cutoff {
 		n++
 	}
-	if n == len(p.releases) {
-		clear(p.releases)
-		p.releases = p.releases[:0] // a healthy server reuses the same few places
+	if n >= len(p.releases)/2 {
+		p.releases = slices.Delete(p.releases, 0, n) // a healthy server reuses the same few places
 	} else {
 		p.releases = p.releases[n:]
 	}

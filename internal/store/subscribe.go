@@ -22,7 +22,7 @@ type feed interface {
 	// quiet is the silence after which the connection is pinged, and after twice which it is replaced.
 	quiet() time.Duration
 	// subscribed is called on each new connection: what was published before it is lost.
-	subscribed()
+	subscribed(first bool)
 	deliver(message string)
 	// denied is called if the server refuses the subscription.
 	denied(error)
@@ -42,20 +42,20 @@ type subscriptions struct {
 	until map[subscription]Instant // of those that are running
 }
 
-// keepUp has sub run for d more, and reports whether that starts it.
-func (s *Store) keepUp(sub subscription, d time.Duration) (started bool) {
+// keepUp has sub run for d more.
+func (s *Store) keepUp(sub subscription, d time.Duration) {
 	s.subscriptions.mu.Lock()
 	defer s.subscriptions.mu.Unlock()
 	_, running := s.subscriptions.until[sub]
 	if s.subscriptions.until[sub] = s.Now() + d; !running {
 		s.spawn(func() { s.listen(sub) })
 	}
-	return !running
 }
 
 func (s *Store) listen(sub subscription) {
+	first := true
 	for s.keepListening(sub) {
-		err := s.subscribe(sub)
+		err := s.subscribe(sub, func() { sub.feed.subscribed(first); first = false })
 		if err == nil {
 			return
 		}
@@ -86,7 +86,7 @@ func (s *Store) keepListening(sub subscription) bool {
 
 // subscribe delivers messages until the connection fails, or returns nil when
 // they are no longer wanted.
-func (s *Store) subscribe(sub subscription) error {
+func (s *Store) subscribe(sub subscription, subscribed func()) error {
 	rdb := s.rdb
 	if sub.primary != nil {
 		rdb = sub.primary
@@ -101,7 +101,7 @@ func (s *Store) subscribe(sub subscription) error {
 		case *redis.Message:
 			sub.feed.deliver(received.Payload)
 		case *redis.Subscription:
-			sub.feed.subscribed()
+			subscribed()
 		}
 		// go-redis's own health check never waits for the answer.
 		ping := errors.Is(err, os.ErrDeadlineExceeded) && !pinged
@@ -125,12 +125,7 @@ type helloFeed struct {
 }
 
 func (s *Store) listenToSentinels(r *request) {
-	f, now := helloFeed{s, r.known, r.node}, s.Now()
-	if s.keepUp(subscription{f, r.primary}, hellosFor) {
-		s.nodes.mu.Lock()
-		defer s.nodes.mu.Unlock()
-		f.to.Listen(now)
-	}
+	s.keepUp(subscription{helloFeed{s, r.known, r.node}, r.primary}, hellosFor)
 }
 
 // open uses a pattern, so that the server does not count this client as a Sentinel.
@@ -141,7 +136,13 @@ func (helloFeed) open(ctx context.Context, rdb redis.UniversalClient) *redis.Pub
 // quiet outlasts a stall of 3 s, so that the hellos that it holds up are not lost.
 func (helloFeed) quiet() time.Duration { return 2500 * time.Millisecond }
 
-func (helloFeed) subscribed() {}
+func (f helloFeed) subscribed(first bool) {
+	if first {
+		f.nodes.mu.Lock()
+		defer f.nodes.mu.Unlock()
+		f.to.Listen(f.Now())
+	}
+}
 
 func (f helloFeed) deliver(hello string) {
 	f.nodes.mu.Lock()

@@ -144,8 +144,8 @@ func (v *surveyor) read(args ...any) (server.Report, server.Time, error) {
 }
 
 func (v *surveyor) run(command, script string, args ...any) *redis.Cmd {
-	cmd := redis.NewCmd(v.connection.ctx, append([]any{command, script, 1, v.ledger}, args...)...)
 	ctx := v.connection.ctx
+	cmd := redis.NewCmd(ctx, append([]any{command, script, 1, v.ledger}, args...)...)
 	err := v.exec(v.connection.rdb, func(pipe redis.Pipeliner) {
 		if v.asking {
 			pipe.Do(ctx, "asking")

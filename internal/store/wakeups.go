@@ -73,7 +73,7 @@ func (f wakeFeed) open(ctx context.Context, rdb redis.UniversalClient) *redis.Pu
 
 func (wakeFeed) quiet() time.Duration { return time.Second }
 
-func (f wakeFeed) subscribed() { f.wakeAll() }
+func (f wakeFeed) subscribed(bool) { f.wakeAll() }
 
 func (f wakeFeed) denied(err error) {
 	f.wakeups.deniedUntil.Store(int64(f.Now() + deniedFor))
