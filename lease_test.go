@@ -351,7 +351,7 @@ func TestAHandOverSurvivesAStallOfSixSeconds(t *testing.T) {
 func TestAnOutageQueuesNothingTwice(t *testing.T) {
 	inFakeTime(t, func(w *world) {
 		const locks = 200
-		p, rival := w.coldProcess(&redis.Options{ReadTimeout: -1}, WithTTL(time.Second)), w.process()
+		p, rival := w.coldProcess(&redis.Options{ReadTimeout: -1}, WithTTL(1600*time.Millisecond)), w.process()
 		for i := range locks {
 			p.Mutex(fmt.Sprint("held", i)).Lock()
 			rival.Mutex(fmt.Sprint("awaited", i)).Lock()

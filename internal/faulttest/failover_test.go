@@ -280,14 +280,17 @@ func TestAFrozenPrimaryThatWakesAfterAFailover(t *testing.T) {
 		stuck := r.stuckOn(primary, -1) // it waits for an answer, however long
 		stuck.visit("n")
 		r.ok(primary.Freeze())
+		entered := make(chan error, 1)
+		go func() {
+			_, err := stuck.lock(r.Context(), "n", remutex.WithTTL(time.Minute)) // it runs when the server wakes
+			entered <- err
+		}()
 		h := r.prompt().hold("n")
-		waiter := h.rival(stuck)
-		h.lasts(1500 * time.Millisecond) // its requests pile up
 		r.ok(primary.Thaw())
 		r.eventually("its demotion", func() bool { return !primary.IsPrimary() })
 		h.lasts(time.Second)
 		select {
-		case err := <-waiter.result:
+		case err := <-entered:
 			r.Fatalf("its wait ended: %v", err)
 		default:
 		}

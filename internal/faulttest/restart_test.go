@@ -219,7 +219,7 @@ func TestARestartOfTheNodeThatASlotHasJustMovedTo(t *testing.T) {
 	p := r.process()
 	h := p.hold("{a}held")
 	from, _ := r.shard("{a}")
-	p.hold(strings.TrimPrefix(r.keyOn(from), "remutex:")) // which keeps it hearing from the old node
+	p.hold(strings.TrimPrefix(r.keyOn(from), "remutex:"), remutex.WithTTL(900*time.Millisecond)) // so it keeps hearing from the old node
 	r.ok(r.MoveSlot("{a}", func() {}))
 	to, _ := r.shard("{a}")
 	r.restartEmpty(to)

@@ -165,6 +165,9 @@ func (r *rig) processWith(options *redis.UniversalOptions, opts ...remutex.Optio
 		if !r.Cluster && r.Sentinels == 0 {
 			addr = r.primary.Load().Public()
 		}
+		if r.Cluster && len(options.Addrs) == 1 && addr != options.Addrs[0] {
+			return nil, errors.New("this process is stuck on one node")
+		}
 		return p.machine.Dial(ctx, network, addr)
 	}
 	p.rdb = redis.NewUniversalClient(options)

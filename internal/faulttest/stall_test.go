@@ -67,7 +67,8 @@ func TestAStallOfThreeSecondsWhileAReplicaIsSick(t *testing.T) {
 func TestPooledConnectionsDieSilently(t *testing.T) {
 	r := start(t, alone)
 	p := r.process(remutex.WithTTL(10 * time.Second))
-	h := p.hold("n")
+	h, brief := p.hold("n"), p.hold("brief", remutex.WithTTL(3*time.Second))
+	defer brief.keptAndUnlocked()
 	var blocked sync.WaitGroup
 	for range 30 { // more than both of go-redis's pools hold
 		blocked.Go(func() {

@@ -144,7 +144,11 @@ func (ns *nodes) learn(t trip, before, ledger string, r server.Report) (*primary
 		p := ns.findLocked(&r.Facts)
 		if p == nil {
 			r.SameAddress = n != nil && t.primary != nil
-			p = ns.meetLocked(r, cmp.Or(ns.withIDLocked(r.NodeID), n, ns.byName[before]))
+			earlier := cmp.Or(ns.withIDLocked(r.NodeID), n)
+			if earlier == nil && before != "" {
+				earlier = ns.byName[before]
+			}
+			p = ns.meetLocked(r, earlier)
 		}
 		n = ns.pointLocked(t.node, p, r.Received)
 	}
