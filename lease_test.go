@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -350,15 +351,14 @@ func TestAHandOverSurvivesAStallOfSixSeconds(t *testing.T) {
 // What waits in the store is bounded by the number of locks, not by the length of the outage.
 func TestAnOutageQueuesNothingTwice(t *testing.T) {
 	inFakeTime(t, func(w *world) {
-		const locks = 200
-		p, rival := w.coldProcess(&redis.Options{ReadTimeout: -1}, WithTTL(1600*time.Millisecond)), w.process()
-		for i := range locks {
-			p.Mutex(fmt.Sprint("held", i)).Lock()
-			rival.Mutex(fmt.Sprint("awaited", i)).Lock()
-			visit(ctx, p.Mutex(fmt.Sprint("awaited", i)), nil)
+		p := w.coldProcess(&redis.Options{ReadTimeout: -1}, WithTTL(3*time.Second), NonReentrant())
+		var wg sync.WaitGroup
+		for i := range 3000 { // more than leave in the time between two attempts
+			wg.Go(p.Mutex(fmt.Sprint(i)).Lock)
 		}
+		wg.Wait()
 		p.link.silence()
-		for range 100 {
+		for range 35 {
 			time.Sleep(70 * time.Millisecond)
 			for _, l := range p.watchdog.all() {
 				w.that(l.unsent.Load() <= 1, "%s has %d requests in the queue", l.name, l.unsent.Load())
