@@ -55,7 +55,7 @@ func awaitOpen(group *redistest.Group) error {
 		statuses, err := locks.Status(context.Background())
 		return err == nil && !slices.ContainsFunc(statuses, func(s remutex.ServerStatus) bool { return s.ClosedFor > 0 })
 	})
-	return errors.Join(err, locks.Close(), rdb.Close())
+	return errors.Join(err, locks.Close(), rdb.ConfigResetStat(context.Background()).Err(), rdb.Close())
 }
 
 func (on topology) servers() (*redistest.Group, error) {
