@@ -170,5 +170,5 @@ func (h *history) when(e event) string {
 			faults = append(faults, fmt.Sprintf("%v after %q (slot %d)", time.Duration(e.At-f.At).Round(100*time.Millisecond), f.Fault, f.Slot))
 		}
 	}
-	return fmt.Sprintf("in slot %d, %s", e.Slot, strings.Join(faults[max(0, len(faults)-3):], ", "))
+	return strings.Join(append([]string{fmt.Sprint("in slot ", e.Slot)}, faults[max(0, len(faults)-3):]...), ", ")
 }

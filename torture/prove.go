@@ -96,7 +96,7 @@ var proofs = []proof{
 	{
 		protection: "the closure of a server that looks new", finding: errTwoHolders,
 		file: closureFile, from: "closeUntil(r.Seen.add(ReclaimTime), Started)", to: "",
-		topology: standalone, ttl: 15 * time.Second, fault: restartAmongStrangers(time.Second),
+		topology: standalone, ttl: 15 * time.Second, fault: restartAmongStrangers(700 * time.Millisecond),
 	},
 	{
 		protection: "holders that watch their server", finding: errTwoHolders,
@@ -113,7 +113,7 @@ var proofs = []proof{
 		file: "lua/ledger.lua", from: "evictedAt + 2000000", to: "0",
 		topology: standalone, ttl: defaultTTL, policy: "allkeys-lru", fault: func(b blow) error {
 			defer time.Sleep(3 * time.Second)
-			return b.worker.network.cut(nil, func() error { defer time.Sleep(1100 * time.Millisecond); return b.squeeze() })
+			return b.worker.network.cut(nil, func() error { defer time.Sleep(850 * time.Millisecond); return b.squeeze() })
 		},
 	},
 	{

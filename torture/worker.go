@@ -100,10 +100,13 @@ func work(encoded string) error {
 			return err
 		})
 	}
-	if err := errors.Join(goroutines.Wait(), w.locks.Close(), rdb.Close()); err != nil {
+	if err := goroutines.Wait(); err != nil {
 		return err
 	}
-	<-ending.Done()
+	<-ending.Done() // a squatter is done while it is still cut off, and could not finish its release
+	if err := errors.Join(w.locks.Close(), rdb.Close()); err != nil {
+		return err
+	}
 	_ = redistest.Await("the goroutines to end", func() bool { err = goleak.Find(); return err == nil })
 	return err
 }
