@@ -19,8 +19,9 @@ const (
 	// askEvery is the longest pause between two requests of a waiter, answered
 	// or not. Its place in line lasts three times as long.
 	askEvery = time.Second
-	// minPoll is the shortest pause of a waiter that cannot hear of releases.
-	minPoll = 4 * time.Millisecond
+	// minPoll and maxPoll bound the pauses of a waiter that cannot hear of releases.
+	// After a longer one it would be taken for dead; see lua/lib/heard.lua.
+	minPoll, maxPoll = 4 * time.Millisecond, 800 * time.Millisecond
 	// trySilence is how long a try waits for an answer.
 	trySilence = 5 * time.Second
 	// tryClosure is the longest closure that a try waits out. A cron job that is
@@ -49,10 +50,11 @@ type acquisition struct {
 	crowded bool // its goroutine had to queue, so others are likely to follow
 
 	// Guarded by mu.
-	offer   lease.Grant // the best that the waiter has not seen
-	refusal error       // the latest that the waiter has not seen
-	askAt   instant     // when to ask again, whatever the backoff says
-	asked   instant     // a try's oldest request since the latest answer
+	answered bool
+	offer    lease.Grant // the best that the waiter has not seen
+	refusal  error       // the latest that the waiter has not seen
+	askAt    instant     // when to ask again, whatever the backoff says
+	asked    instant     // a try's oldest request since the latest answer
 }
 
 // start readies a for await. listener is told if the lease ends while it is held.
@@ -73,7 +75,8 @@ func (a *acquisition) takeOver(cfg *config) bool {
 	return same
 }
 
-// await asks until the lease is held, and returns its fencing token. The error is
+// await asks until the lease is held, and returns its fencing token. All readers of a party
+// call it, and whichever runs first does what is due. The error is
 // a bare ctx.Err() when ctx ends, and a bare ErrBusy when a try finds the lock taken.
 // Unless the caller mayFinish, a Shutdown gives errDraining.
 func (a *acquisition) await(ctx context.Context, p patience, mayFinish bool) (fence int64, err error) {
@@ -103,6 +106,9 @@ func (a *acquisition) attempt(ctx context.Context, pauses *pauses, mayFinish boo
 	for ; !a.rule.Closed(); now = a.now() {
 		if !mayFinish && a.dog.draining.Load() {
 			return 0, nil, errDraining
+		}
+		if a.state != lease.Wanted {
+			return a.joinLocked(ctx, now)
 		}
 		offer := a.offer
 		refusal, a.offer, a.refusal = a.refusal, lease.Grant{}, nil
@@ -137,6 +143,32 @@ func (a *acquisition) attempt(ctx context.Context, pauses *pauses, mayFinish boo
 	return 0, nil, ErrClosed
 }
 
+// joinLocked is attempt for a reader whose party has been granted the lease already.
+func (a *acquisition) joinLocked(ctx context.Context, now instant) (fence int64, refusal, err error) {
+	if a.lossLocked(now) != nil {
+		return 0, nil, errRerouted
+	}
+	return a.rule.Record().Fence, nil, ctx.Err()
+}
+
+// askIfNew sends the first request without waiting for its answer.
+func (a *acquisition) askIfNew() {
+	now := a.lock()
+	defer a.mu.Unlock()
+	if a.askAt == 0 && a.state == lease.Wanted && !a.rule.Closed() {
+		a.askLocked(now)
+	}
+}
+
+// awaitFirstAnswer returns when a has the lock or a place in its line, or that takes too long.
+func (a *acquisition) awaitFirstAnswer(ctx context.Context) {
+	now := a.lock()
+	defer a.mu.Unlock()
+	for limit := now + suspectSilence; !a.answered && a.state == lease.Wanted && ctx.Err() == nil && now < limit; now = a.now() {
+		a.alarm.Sleep(ctx, &a.mu, limit)
+	}
+}
+
 func (a *acquisition) askLocked(now instant) {
 	a.askAt = now + askEvery
 	if a.reason.ask(now); !a.inLine {
@@ -162,7 +194,7 @@ func (a *acquisition) Receive(op *store.Op) {
 	now := a.lock()
 	defer a.advanceAndUnlock(now)
 	// Only a request that never left, a try that found the lock taken, and a ticket of no use wrote nothing.
-	if a.asked = 0; !store.NeverSent(op.Err) && !void && (a.inLine || !busy) {
+	if a.asked, a.answered = 0, true; !store.NeverSent(op.Err) && !void && (a.inLine || !busy) {
 		a.rule.AcquireMayHaveRun(now)
 	}
 	switch {
@@ -185,8 +217,10 @@ func (a *acquisition) Receive(op *store.Op) {
 		}
 		// Without pub/sub, the lock may be handed to us unheard, so the waiter polls:
 		// the younger the hold, the sooner. A backoff policy of the user's keeps its pace.
-		if busy && a.inLine && !a.dog.store.Listen(op) && a.cfg.backOff == nil && op.HeldFor >= 0 {
-			a.askAt = min(a.askAt, now+max(minPoll, op.HeldFor))
+		if busy && a.inLine && !a.dog.store.Listen(op) {
+			if a.askAt = min(a.askAt, now+maxPoll); a.cfg.backOff == nil && op.HeldFor >= 0 {
+				a.askAt = min(a.askAt, now+max(minPoll, op.HeldFor))
+			}
 		}
 	}
 }

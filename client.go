@@ -62,6 +62,7 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 	}
 	c := &Client{cfg: cfg, store: store.New(rdb, scripts, warn), draining: make(chan struct{}), closed: make(chan struct{})}
 	c.watchdog.store, c.watchdog.clock = c.store, alarm.NewClock(c.store.Now)
+	c.owners.dog = &c.watchdog
 	return c, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/remutex/remutex/internal/store"
 	"github.com/remutex/remutex/internal/ticket"
 )
 
@@ -16,20 +17,20 @@ import (
 func (m *Mutex) Context(parent context.Context) context.Context { return m.derive(parent, false) }
 
 // Share is [Mutex.Context], and also lends the hold: another goroutine that
-// locks with the context enters it. Borrowers enter one at a time. The lender
-// is not excluded, and should only wait for them. While one is inside, the lock
+// locks with the context enters it. Borrowers enter one at a time, unless the hold is
+// a reader's. The lender is not excluded, and should only wait for them. While one is inside, the lock
 // stays held even if the lender unlocks; from then on the context lends nothing.
 func (m *Mutex) Share(parent context.Context) context.Context { return m.derive(parent, true) }
 
 // Fence returns the fencing token of the hold on this lock that ctx carries.
-// Each holder's token is greater than those of all holders before it. Fence still
+// Each writer's token is greater than those of all holders before it. Fence still
 // answers after the lock was lost or released: only the context's end tells of that.
 //
 // To keep out a holder that was paused past its lease, stamp the token on the
 // data before reading it, unless a greater one is there, and write only while
 // that stamp is still there. Checking at the write alone can lose an update.
 func (m *Mutex) Fence(ctx context.Context) (int64, bool) {
-	if c, ok := ctx.Value(holdKey{m.client, m.key, false}).(*holdContext); ok {
+	if c, ok := ctx.Value(holdKey{client: m.client, key: m.key, side: m.role}).(*holdContext); ok {
 		return c.hold.outermost.fence, true
 	}
 	return 0, false
@@ -40,6 +41,7 @@ type holdKey struct {
 	client *Client
 	key    string
 	lent   bool
+	side   role // unless lent. A write hold covers the read side
 }
 
 // census asks a context for all the holdContexts of one client, innermost first.
@@ -55,8 +57,8 @@ type holdContext struct {
 	lends  bool
 
 	cancel context.CancelCauseFunc
-	key    string
 	hold   *hold // nil if the caller had none
+	mutex  *Mutex
 
 	imported ticket.Ticket
 }
@@ -64,7 +66,12 @@ type holdContext struct {
 func (c *holdContext) Value(key any) any {
 	switch k := key.(type) {
 	case holdKey:
-		carries := c.hold != nil && k.key == c.key && (c.lends || !k.lent)
+		carries := c.hold != nil && k.key == c.mutex.key
+		if k.lent {
+			carries = carries && c.lends
+		} else {
+			carries = carries && (c.hold.role == k.side || c.hold.role == writing && k.side == reading)
+		}
 		if k.client == c.client && (carries || k.lent && c.imported != "" && c.imported.Secret(k.key) != "") {
 			return c
 		}
@@ -91,21 +98,26 @@ func (m *Mutex) sourceIn(ctx context.Context, caller int64) source {
 	if inUse, held := m.client.owners.use(m.key, caller); held || !inUse && !m.client.imports.Load() {
 		return source{}
 	}
-	c, ok := ctx.Value(holdKey{m.client, m.key, true}).(*holdContext)
-	switch {
+	c, ok := ctx.Value(holdKey{client: m.client, key: m.key, lent: true}).(*holdContext)
+	// Permits are lent only as permits, and no more of them than the lender has.
+	switch wantsPermits := m.role == permitted; {
 	case !ok:
-		return source{}
-	case c.hold != nil:
+	case c.hold == nil:
+		if secret := c.imported.Secret(m.key); wantsPermits == (secret[0] == ticket.Permit) {
+			return source{secret: secret}
+		}
+	case wantsPermits != (c.hold.role == permitted):
+	case !wantsPermits || m.seat.Seat.Weight <= c.mutex.seat.Seat.Weight:
 		return source{lender: c.hold}
 	}
-	return source{secret: c.imported.Secret(m.key)}
+	return source{}
 }
 
 func (m *Mutex) derive(parent context.Context, lends bool) *holdContext {
 	if m.usable() != nil {
 		return newHoldContext(parent, nil, nil, false)
 	}
-	return newHoldContext(parent, m, m.client.owners.holdOf(m.key, m.caller()), lends && !m.cfg.nonReentrant)
+	return newHoldContext(parent, m, m.client.owners.holdOf(m.key, m.caller(), m.role), lends && !m.cfg.nonReentrant)
 }
 
 // newHoldContext returns one that has ended already if h is nil.
@@ -115,12 +127,12 @@ func newHoldContext(parent context.Context, m *Mutex, h *hold, lends bool) *hold
 		c.cancel(errReleased)
 		return c
 	}
-	c.client, c.key, c.lends = m.client, m.key, lends
+	c.client, c.mutex, c.lends = m.client, m, lends
 	l := h.outermost.lease
 	_ = l.checkLoss() // which tells the set, if the deadline has passed unnoticed
 	l.contextSet().add(c)
 	// If the hold is no goroutine's own, another may just have ended it.
-	if h.goroutine <= anyone && m.client.owners.isOver(h) {
+	if h.goroutine <= anyone && m.client.owners.hasLeft(h) {
 		c.cancel(errReleased)
 	}
 	return c
@@ -141,8 +153,16 @@ type ownedLease struct {
 
 	owners *owners
 	// Guarded by owners.mu.
-	holder *hold // the latest outermost one
+	holder *hold // the latest outermost one that is not a reader
+	party  *party
 	freed  bool
+}
+
+// newLease starts one for h, whose cfg is set. Unless it is to wait, it is for a single try.
+func (o *owners) newLease(h *hold, reason *waitReason, extra *store.Extra, wait bool) *ownedLease {
+	l := &ownedLease{acquisition: acquisition{reason: reason, inLine: wait, crowded: h.ready != nil}, owners: o}
+	l.start(o.dog, h.cfg, h.lock.key, extra, l)
+	return l
 }
 
 func (l *ownedLease) leaseFreed() { l.owners.free(l) }

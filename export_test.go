@@ -1,5 +1,7 @@
 package remutex
 
+import "cmp"
+
 // What the tests in package remutex_test may see of the inside.
 
 const (
@@ -36,6 +38,9 @@ func (c *Client) Queued(name string) (n int) {
 	c.owners.mu.Lock()
 	defer c.owners.mu.Unlock()
 	if lock := c.owners.locks[c.cfg.prefix+name]; lock != nil {
+		for h := cmp.Or(lock.permits, &permitLine{}).queue.head; h != nil; h = h.next {
+			n++
+		}
 		for g := &lock.gate; g.admitted != nil; g = &g.admitted.borrowers {
 			for h := g.head; h != nil; h = h.next {
 				n++
@@ -47,5 +52,5 @@ func (c *Client) Queued(name string) (n int) {
 
 // KeptContexts counts those that the caller's lease keeps.
 func (m *Mutex) KeptContexts() int {
-	return len(m.client.owners.holdOf(m.key, m.caller()).outermost.lease.contextSet().live)
+	return len(m.client.owners.holdOf(m.key, m.caller(), m.role).outermost.lease.contextSet().live)
 }

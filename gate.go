@@ -21,11 +21,23 @@ func (g *gate) admitNext(left *ownedLease) bool {
 		g.admitted = nil
 		return false
 	}
-	g.remove(h)
 	h.lease = left
 	g.admit(h)
-	close(h.ready)
+	g.dismiss(h)
 	return true
+}
+
+// join puts h at the end of the queue.
+func (g *gate) join(h *hold) arrival {
+	h.ready = make(chan struct{})
+	g.push(h)
+	return queued
+}
+
+// dismiss ends h's time in the queue.
+func (g *gate) dismiss(h *hold) {
+	g.remove(h)
+	close(h.ready)
 }
 
 func (g *gate) push(h *hold) {

@@ -30,10 +30,15 @@ func (m *Mutex) Acquire(ctx context.Context) (*Hold, error) {
 // [ErrBusy]. See [Mutex.TryLockContext] for how long it waits for Redis.
 func (m *Mutex) TryAcquire(ctx context.Context) (*Hold, error) {
 	h, err := m.lock(ctx, nobody, tryOnce)
-	if err == ErrBusy { //nolint:errorlint // any other has the lock's name already
-		err = lockError(m.name(), err)
+	return m.wrap(h, m.named(err))
+}
+
+// named adds the lock's name to the error of a try.
+func (m *Mutex) named(err error) error {
+	if err == ErrBusy { //nolint:errorlint // any other has it already
+		return lockError(m.name(), err)
 	}
-	return m.wrap(h, err)
+	return err
 }
 
 func (m *Mutex) wrap(h *hold, err error) (*Hold, error) {
@@ -54,7 +59,7 @@ func (h *Hold) Release() error {
 	defer h.mu.Unlock()
 	if !h.over {
 		ended, _ := h.mutex.client.owners.leaveHold(h.hold, false)
-		h.over, h.result = true, h.mutex.finishUnlock(context.Background(), h.hold, ended)
+		h.over, h.result = true, h.mutex.afterLeaving(h.hold, ended).await(context.Background())
 	}
 	return h.result
 }
@@ -80,7 +85,8 @@ func (h *Hold) Fence() int64 {
 	return h.hold.outermost.fence
 }
 
-// Owner returns what [LockInfo.Owner] is during this hold. A borrower's is its lender's.
+// Owner returns what [LockInfo.Owner] is during this hold, or [HolderInfo.Owner] for a reader or a
+// permit. A borrower's is its lender's.
 func (h *Hold) Owner() string {
 	if h.isZero() {
 		return ""

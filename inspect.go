@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"slices"
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
@@ -17,23 +18,57 @@ const listPage = 1000
 type LockInfo struct {
 	// Name is the lock's, without the prefix.
 	Name string
-	// Owner is the id of the hold, which no other hold has.
+	Kind LockKind
+	// Owner is the id of the hold, which no other hold has. For readers and a
+	// semaphore it stands for all [LockInfo.Holders], until the lock is next free.
 	Owner string
-	// Host and PID name the holder's process.
+	// Host and PID name the holder's process. They are zero for readers and a semaphore.
 	Host string
 	PID  int
-	// Since is when the lock was granted, by the server's clock.
+	// Since is when the lock was last granted, by the server's clock.
 	Since time.Time
 	// Count is how deeply it is held; 0 while only [WithMinHold] or [Hold.Detach] keeps it.
+	// For readers it is the number of their leases, and for a semaphore that of permits taken.
 	Count int
 	Fence int64
 	// LeaseLeft is how long it lasts without another renewal.
 	LeaseLeft time.Duration
-	// Waiters is how many processes are in line, counted up to 1,000.
+	// Waiters is how many places its line has, counted up to 1,000. The writers
+	// of a process have one between them.
 	Waiters int
 	Revoked bool
 	// Note is the holder's, from [WithNote].
 	Note string
+	// Detached says that it waits for [Mutex.Resume].
+	Detached bool
+	// Capacity is a semaphore's, according to its latest holder.
+	Capacity int64
+
+	holders *[]HolderInfo // a pointer, so that a LockInfo can be compared
+}
+
+// Holders returns up to 1,000 of the lock's readers or permits.
+func (l LockInfo) Holders() []HolderInfo {
+	if l.holders == nil {
+		return nil
+	}
+	return slices.Clone(*l.holders)
+}
+
+// HolderInfo describes one lease on a lock that is shared. That is one [Semaphore.Acquire],
+// or the readers that came from one process at about the same time. See [LockInfo] for the fields.
+type HolderInfo struct {
+	Owner string
+	Host  string
+	PID   int
+	// Permits is 0 for a reader.
+	Permits   int64
+	Fence     int64
+	LeaseLeft time.Duration
+	// Released says that only [WithMinHold] keeps the permits taken.
+	Released bool
+	Revoked  bool
+	Note     string
 }
 
 // Inspect describes the lock called name under the Client's prefix. It returns
@@ -88,7 +123,8 @@ func (c *Client) List(ctx context.Context, pattern string) iter.Seq2[LockInfo, e
 
 // Revoke takes a lock away from the hold that lock describes, as returned by
 // [Client.Inspect] or [Client.List]. It returns [ErrNotHeld] if that hold has
-// ended, whoever has the lock now.
+// ended, whoever has the lock now. For readers and a semaphore it revokes all that hold it
+// at that moment. To revoke one, give only the Name and that holder's Owner.
 //
 // A holder that can reach Redis gets [ErrLost] within a second, and so do its borrowers.
 // The lock is free when they have unlocked, or a tenth of the TTL later. If one does not
@@ -101,7 +137,13 @@ func (c *Client) Revoke(ctx context.Context, lock LockInfo) error {
 	if _, err := c.ask(ctx, c.Mutex(lock.Name), store.Revoke, lock.Owner); err != nil {
 		return err
 	}
-	c.watchdog.revoke(lock.Owner)
+	owners := map[string]bool{lock.Owner: true}
+	if store.IsSharedOwner(lock.Owner) {
+		for _, holder := range lock.Holders() {
+			owners[holder.Owner] = true
+		}
+	}
+	c.watchdog.revoke(owners)
 	return nil
 }
 
@@ -160,7 +202,18 @@ func (c *Client) lockInfo(op *store.Op) LockInfo {
 	info := LockInfo{
 		Name: c.cfg.nameOf(op.Key), Owner: h.Owner, Since: h.Since, Count: h.Count,
 		Fence: h.Fence, LeaseLeft: h.Left, Waiters: h.Waiters, Revoked: h.Revoked, Note: h.Note,
+		Kind: kindOfSeat(h.Kind), Detached: h.Detached, Capacity: h.Capacity,
 	}
 	info.Host, info.PID = store.Origin(h.Owner)
+	if len(h.Seats) > 0 {
+		info.holders = new([]HolderInfo)
+	}
+	for _, seat := range h.Seats {
+		holder := HolderInfo{Owner: seat.Owner, Fence: seat.Fence, LeaseLeft: seat.Left, Released: seat.Kept, Revoked: seat.Revoked, Note: seat.Note}
+		if holder.Host, holder.PID = store.Origin(seat.Owner); info.Kind == KindSemaphore {
+			holder.Permits = seat.Weight
+		}
+		*info.holders = append(*info.holders, holder)
+	}
 	return info
 }

@@ -104,10 +104,10 @@ func (w *watchdog) giveUpReleases() (err error) {
 	return err
 }
 
-// revoke stops a holder in this process at once, rather than at its next renewal.
-func (w *watchdog) revoke(owner string) {
+// revoke stops the holders in this process at once, rather than at their next renewal.
+func (w *watchdog) revoke(owners map[string]bool) {
 	w.each(func(l *liveLease, now instant) {
-		if l.lockOwnerLocked() == owner {
+		if owners[l.lockOwnerLocked()] {
 			l.rule.Revoke(now, store.ErrRevoked)
 		}
 	})

@@ -7,13 +7,16 @@ import (
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
+	"github.com/remutex/remutex/internal/ticket"
 )
 
-// This file has the steps of a lock and of an unlock, which Mutex and Hold share.
+// This file has the steps of a lock, which all kinds of hold share.
 
 var (
-	errRerouted   = errors.New("the lender has been exported")
+	errRerouted   = errors.New("the caller must arrive again")
 	errVoidTicket = errors.New("the ticket is of no use")
+	errUpgrade    = fmt.Errorf("%w: a reader cannot become a writer, since two that tried would wait for each other; "+
+		"unlock the read side first", ErrInvalid)
 )
 
 // lock takes the lock for caller, which is a goroutine, anyone or nobody. A busy tryOnce gives a bare ErrBusy.
@@ -21,27 +24,105 @@ func (m *Mutex) lock(ctx context.Context, caller int64, p patience) (*hold, erro
 	if err := m.admits(ctx); err != nil {
 		return nil, err
 	}
-	from := m.sourceIn(ctx, caller)
-	start := m.cfg.observedNow()
-	h, arrival := m.client.owners.arrive(m.key, caller, &from, p != tryOnce)
-	if arrival == entered {
-		return h, m.reenter(ctx, h, p)
+	start, waiting := m.cfg.observedNow(), ctx
+	c := m.claim(ctx, caller, p)
+	if p == untilDone && c.arrival != entered {
+		var cancel context.CancelFunc
+		waiting, cancel = within(ctx, m.cfg.maxWait)
+		defer cancel()
 	}
-	waiting, cancel := m.bounded(ctx, p)
-	defer cancel()
-	err := m.wait(waiting, h, arrival, from, p)
+	err := c.complete(waiting)
+	if c.report(ctx, start, err); err != nil {
+		return nil, err
+	}
+	return c.hold, nil
+}
+
+// claim is one call's way to a lock.
+type claim struct {
+	mutex    *Mutex
+	caller   int64
+	patience patience
+	from     source
+	hold     *hold
+	arrival  arrival
+}
+
+// claim arrives at the lock, and does not block. complete must follow.
+func (m *Mutex) claim(ctx context.Context, caller int64, p patience) claim {
+	c := claim{mutex: m, caller: caller, patience: p, from: m.sourceIn(ctx, caller)}
+	c.arrive()
+	return c
+}
+
+func (c *claim) arrive() {
+	m, wait := c.mutex, c.patience != tryOnce
+	switch owners := &m.client.owners; {
+	case m.role == permitted:
+		c.hold, c.arrival = owners.arriveForPermits(m.key, &c.from, wait)
+	case c.upgradesByTicket():
+		c.hold, c.arrival = owners.arriveToRead(m.key, nobody, &c.from, m.cfg, wait)
+	case m.role == reading:
+		c.hold, c.arrival = owners.arriveToRead(m.key, c.caller, &c.from, m.cfg, wait)
+	default:
+		c.hold, c.arrival = owners.arrive(m.key, c.caller, &c.from, wait)
+	}
+}
+
+// upgradesByTicket reports a writer with a reader's ticket. Only by entering as a
+// reader can it find out whether that hold is over, or it would wait for its own lender.
+func (c *claim) upgradesByTicket() bool {
+	secret := c.from.secret
+	return c.mutex.role == writing && secret != "" && (secret[0] == ticket.Reader || secret[0] == ticket.Covered)
+}
+
+// ask sends the first request of a try now, where complete would send it.
+func (c *claim) ask() {
+	if h := c.hold; c.arrival == contender {
+		h.cfg = c.mutex.cfg
+		h.lease = c.mutex.client.owners.newLease(h, &h.lock.reason, c.mutex.seat, false)
+	}
+	if c.arrival == contender || c.arrival == inParty {
+		c.hold.lease.askIfNew()
+	}
+}
+
+// complete waits until c.hold has the lock. If it fails, that has left the lock.
+func (c *claim) complete(ctx context.Context) error {
+	m := c.mutex
+	err := m.wait(ctx, c.hold, c.arrival, c.from, c.patience)
 	for err == errRerouted || err == errVoidTicket { //nolint:errorlint // never wrapped
 		if err == errVoidTicket { //nolint:errorlint // never wrapped
-			from.secret = ""
-			if err = m.awaitLoan(waiting, from.lender, p); err != nil {
-				break
+			c.from.secret = ""
+			if err = m.awaitLoan(ctx, c.from.lender, c.patience); err != nil {
+				return err
 			}
 		}
-		h, arrival = m.client.owners.arrive(m.key, caller, &from, p != tryOnce)
-		err = m.wait(waiting, h, arrival, from, p)
+		c.arrive()
+		err = m.wait(ctx, c.hold, c.arrival, c.from, c.patience)
 	}
-	m.cfg.observe(ctx, Event{Kind: EventWait, Name: m.name(), Start: start, Err: err})
-	return h, err
+	switch {
+	case err != nil:
+	case c.upgradesByTicket():
+		m.giveBack(ctx, c.hold)
+		return lockError(m.name(), errUpgrade)
+	case c.hold.role == covering:
+		c.hold = m.client.owners.readUnder(c.hold, c.caller)
+	}
+	return err
+}
+
+// wasHeld reports whether the caller held the lock before, or its lender does.
+func (c claim) wasHeld() bool {
+	lender := c.from.lender
+	return c.arrival == entered || c.from.secret != "" || lender != nil && c.mutex.client.owners.lends(lender)
+}
+
+// report tells the observer of the wait, unless there was none.
+func (c *claim) report(ctx context.Context, start time.Time, err error) {
+	if m := c.mutex; c.arrival != entered && m.cfg.observer != nil {
+		m.cfg.observe(ctx, Event{Kind: EventWait, Name: m.name(), Lock: m.role.kind(), Start: start, Err: err})
+	}
 }
 
 // admits returns why a call cannot even start.
@@ -57,10 +138,10 @@ func (m *Mutex) admits(ctx context.Context) error {
 	return nil
 }
 
-// bounded applies WithMaxWait.
-func (m *Mutex) bounded(ctx context.Context, p patience) (context.Context, context.CancelFunc) {
-	if p == untilDone && m.cfg.maxWait > 0 {
-		return context.WithTimeout(ctx, m.cfg.maxWait)
+// within applies WithMaxWait.
+func within(ctx context.Context, maxWait time.Duration) (context.Context, context.CancelFunc) {
+	if maxWait > 0 {
+		return context.WithTimeout(ctx, maxWait)
 	}
 	return ctx, func() {}
 }
@@ -76,8 +157,12 @@ func (m *Mutex) wait(ctx context.Context, h *hold, arrival arrival, from source,
 	switch arrival {
 	case refused:
 		return m.failure(ctx, &h.lock.reason, h.lock.reason.at(m.client.store.Now(), ErrBusy))
+	case upgrade:
+		return lockError(m.name(), errUpgrade)
 	case rerouted:
 		return errRerouted
+	case inParty:
+		return m.await(ctx, h, p)
 	case entered:
 		return m.reenter(ctx, h, p)
 	case byTicket:
@@ -110,7 +195,7 @@ func (m *Mutex) awaitAdmission(ctx context.Context, h *hold) error {
 // failure words the error that ended a wait.
 func (m *Mutex) failure(ctx context.Context, reason *waitReason, err error) error {
 	switch {
-	case err == ErrBusy, err == errVoidTicket: //nolint:errorlint // only the bare value is a single try's
+	case err == ErrBusy, err == errVoidTicket, err == errRerouted: //nolint:errorlint // only the bare value is a single try's
 		return err
 	case err == ctx.Err(): //nolint:errorlint // a timeout of go-redis's may wrap the same
 		why := reason.at(m.client.store.Now(), errNoAnswer)
@@ -132,26 +217,31 @@ func (m *Mutex) contend(ctx context.Context, h *hold, p patience) error {
 	if left := h.lease; left != nil {
 		if fence, ok := left.passOn(m.cfg); ok {
 			h.fence = fence
-			return m.begin(ctx, h)
+			return m.begin(ctx, h, p)
 		}
 		if left.takeOver(m.cfg) {
 			return m.await(ctx, h, p)
 		}
 		left.abandon()
 	}
-	m.newLease(h, &h.lock.reason, nil, p)
+	// Readers that came first have not waited for this one, and must get their place in line first too.
+	if ahead := m.client.owners.partyAhead(h.lock); ahead != nil && p != tryOnce {
+		ahead.awaitFirstAnswer(ctx)
+	}
+	h.lease = m.client.owners.newLease(h, &h.lock.reason, m.seat, p != tryOnce)
 	return m.await(ctx, h, p)
 }
 
 // borrow gets a lease for h inside a hold that has been exported.
 func (m *Mutex) borrow(ctx context.Context, h *hold, from source, p patience) error {
-	cfg := *m.cfg
+	cfg, extra := m.cfg, &store.Extra{Borrows: from.secret}
 	if from.lender != nil {
-		cfg = *from.lender.outermost.cfg // as for any nested lock
+		cfg = from.lender.outermost.cfg // as for any nested lock
 	}
-	cfg.minHold, cfg.note = 0, "" // they are the lender's to set
-	h.cfg = &cfg
-	m.newLease(h, new(waitReason), &store.Extra{Borrows: from.secret}, p)
+	if h.cfg = cfg.forBorrower(); h.role == permitted {
+		extra.Seat = m.seat.Seat
+	}
+	h.lease = m.client.owners.newLease(h, new(waitReason), extra, p != tryOnce)
 	return m.await(ctx, h, p)
 }
 
@@ -198,15 +288,10 @@ func pause(ctx context.Context) error {
 	}
 }
 
-func (m *Mutex) newLease(h *hold, reason *waitReason, extra *store.Extra, p patience) {
-	h.lease = &ownedLease{acquisition: acquisition{reason: reason, inLine: p != tryOnce, crowded: h.ready != nil}, owners: &m.client.owners}
-	h.lease.start(&m.client.watchdog, h.cfg, m.key, extra, h.lease)
-}
-
 // await waits for h's lease. If that fails, h has left the lock.
 func (m *Mutex) await(ctx context.Context, h *hold, p patience) (err error) {
-	l := h.lease
-	if h.aside {
+	l, owners := h.lease, &m.client.owners
+	if h.aside && h.role != permitted {
 		err = m.awaitLostHolder(ctx, p)
 	}
 	if err == nil {
@@ -218,23 +303,70 @@ func (m *Mutex) await(ctx context.Context, h *hold, p patience) (err error) {
 		}
 	}
 	if err == nil {
-		return m.begin(ctx, h)
+		return m.begin(ctx, h, p)
 	}
 	// A wait that merely ran out leaves this process's place in line to the next goroutine.
-	if !l.inLine || ctx.Err() == nil || !m.client.owners.pass(h) {
-		l.abandon()
-		m.client.owners.vacate(h)
+	if h.role == reading || !l.inLine || ctx.Err() == nil || !owners.pass(h) {
+		m.abandon(h)
 	}
 	return m.failure(ctx, l.reason, err)
 }
 
+// abandon has h, which does not have the lock, leave it.
+func (m *Mutex) abandon(h *hold) {
+	switch owners := &m.client.owners; {
+	case h.role != reading:
+		h.lease.abandon()
+		owners.vacate(h)
+	case owners.leaveParty(h).last:
+		h.lease.abandon()
+	default:
+		h.lease.Wake() // h may have taken a refusal that is meant for all of its party
+	}
+}
+
 // begin makes h the holder of a lease that has been granted.
-func (m *Mutex) begin(ctx context.Context, h *hold) error {
-	h.since = h.cfg.observedNow()
-	if m.client.owners.own(h); h.cfg.note != "" {
+func (m *Mutex) begin(ctx context.Context, h *hold, p patience) error {
+	if h.since = h.cfg.observedNow(); !m.client.owners.own(h) {
+		return m.outwaitLostHolder(ctx, h, p)
+	}
+	if h.cfg.note != "" {
 		_ = h.lease.update(ctx, h) // so that Inspect shows the note; renewals repeat it, and a loss ends the contexts
 	}
 	return nil
+}
+
+// outwaitLostHolder is for a reader that has been granted the lock while a writer of this
+// process has lost it and not unlocked yet, or the reverse. Other processes need not wait for that.
+func (m *Mutex) outwaitLostHolder(ctx context.Context, h *hold, p patience) error {
+	if h.role == reading {
+		m.abandon(h)
+		return errRerouted // to the gate, which the writer has
+	}
+	if !h.aside { // a ticket may not work twice
+		h.lease.forgoMinHold()
+		h.lease.abandon()
+	}
+	var err error
+	for err == nil && m.client.owners.hasReaders(h.lock) {
+		switch {
+		case p == tryOnce:
+			err = ErrBusy
+		case m.client.watchdog.draining.Load() && !m.mayFinish(ctx):
+			err = lockError(m.name(), ErrClosed)
+		case pause(ctx) != nil:
+			err = lockError(m.name(), fmt.Errorf("%w: %w", errBehindLoss, ctx.Err()))
+		}
+	}
+	switch {
+	case err != nil:
+		m.abandon(h)
+		return err
+	case h.aside:
+		return m.begin(ctx, h, p)
+	}
+	h.lease = nil
+	return m.contend(ctx, h, p)
 }
 
 // reenter completes a lock that h has got without a new lease: as its holder, or as a borrower.
@@ -245,6 +377,8 @@ func (m *Mutex) reenter(ctx context.Context, h *hold, p patience) error {
 	case err != nil:
 	case ctx.Err() != nil:
 		err = lockError(m.name(), fmt.Errorf("%w: %w", ErrBusy, ctx.Err()))
+	case h.role == reading: // Redis does not count a reader's locks
+		return nil
 	default:
 		// The lease protects the caller whatever count Redis has, so only a loss stops it.
 		if err = l.update(ctx, h.outermost); !errors.Is(err, ErrLost) {
@@ -254,64 +388,23 @@ func (m *Mutex) reenter(ctx context.Context, h *hold, p patience) error {
 	if p == forever && h.outermost.cfg.onLost != nil {
 		return nil // the loss has been reported, and the caller is going to unlock
 	}
-	ended, _ := m.client.owners.leaveHold(h, false)
-	_ = m.finishUnlock(ctx, h, ended) // err says more than its result would
+	m.giveBack(ctx, h)
 	return err
+}
+
+// giveBack undoes one lock of h for a call that is going to fail, which says more than its result would.
+func (m *Mutex) giveBack(ctx context.Context, h *hold) {
+	ended, _ := m.client.owners.leaveHold(h, false)
+	_ = m.afterLeaving(h, ended).await(ctx)
 }
 
 // state returns what Redis should hold for an outermost hold.
 func (h *hold) state() (count int, loans string) {
+	if h.role == reading {
+		return 1, h.lease.owners.partyLoans(h.lease)
+	}
 	if h.exported.Load() {
 		loans = h.lease.owners.loans(h)
 	}
 	return int(h.count.Load()), loans
-}
-
-// unlock undoes one lock, and returns the caller's hold if it has one.
-func (m *Mutex) unlock() (*hold, error) {
-	if err := m.usable(); err != nil {
-		return nil, err
-	}
-	h, ended := m.client.owners.leave(m.key, m.caller())
-	if h == nil {
-		return nil, lockError(m.name(), m.notHolder())
-	}
-	return h, m.finishUnlock(context.Background(), h, ended)
-}
-
-// notHolder says how the lock could be unlocked, given who has it.
-func (m *Mutex) notHolder() error {
-	hint := "by this process (to release a lock in another process than took it, use Hold.Detach and Mutex.Resume)"
-	switch holder := m.client.owners.holderOf(m.key); {
-	case holder == nil:
-	case holder.goroutine == nobody:
-		hint = "through Lock (it was taken as a Hold, which only Hold.Release frees)"
-	case holder.goroutine == anyone:
-		hint = "by this goroutine (it was locked with NonReentrant, so unlock it with NonReentrant)"
-	default:
-		hint = "by this goroutine (to unlock in another goroutine, use Acquire, or lock and unlock with NonReentrant)"
-	}
-	return fmt.Errorf("%w %s", ErrNotHeld, hint)
-}
-
-// finishUnlock follows h's leaving the owners, which has ended the holds up to ended.
-// The end of ctx only cuts short the wait for Redis's answer.
-func (m *Mutex) finishUnlock(ctx context.Context, h, ended *hold) error {
-	for at := h; ended != nil && at != ended.lender; at = at.lender {
-		at.endContexts()
-	}
-	outermost, owners := h.outermost, &m.client.owners
-	l := outermost.lease
-	if ended != outermost {
-		return l.update(ctx, outermost) // an outer lock or a lender still holds it
-	}
-
-	// The lock is done with: the lease goes to the next goroutine, or back to Redis.
-	defer outermost.cfg.observe(context.Background(), Event{Kind: EventHold, Name: m.name(), Start: outermost.since})
-	if l.canPassOn() && owners.pass(outermost) {
-		return nil
-	}
-	l.release()
-	owners.vacate(outermost)
-	return l.awaitRelease(ctx)
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/remutex/remutex/internal/goroutine"
+	"github.com/remutex/remutex/internal/store"
 )
 
 // Mutex is a lock shared by every process that uses the same prefix and name on
@@ -20,6 +21,8 @@ type Mutex struct {
 	cfg    *config
 	key    string
 	err    error // why it cannot be used
+	role   role
+	seat   *store.Extra // nil for a writer
 }
 
 var _ sync.Locker = (*Mutex)(nil)
@@ -53,7 +56,7 @@ func (m *Mutex) TryLock() bool {
 // unless [WithOnLost] is set, if the lock was lost. If Redis does not answer
 // within a second, the release goes on in the background.
 func (m *Mutex) Unlock() {
-	h, err := m.unlock()
+	h, err := m.unlock(nil)
 	if err != nil && (h == nil || errors.Is(err, ErrLost) && h.outermost.cfg.onLost == nil) {
 		panic(err)
 	}
@@ -72,11 +75,16 @@ func (m *Mutex) LockContext(ctx context.Context) error {
 // waits that out for up to 12 seconds. A longer closure, or 5 seconds without an
 // answer, gives [ErrUnavailable].
 func (m *Mutex) TryLockContext(ctx context.Context) (bool, error) {
-	_, err := m.lock(ctx, m.caller(), tryOnce)
+	h, err := m.try(ctx)
+	return h != nil, err
+}
+
+func (m *Mutex) try(ctx context.Context) (*hold, error) {
+	h, err := m.lock(ctx, m.caller(), tryOnce)
 	if err == ErrBusy { //nolint:errorlint // a wrapped one comes with the end of ctx
-		return false, nil
+		return nil, nil
 	}
-	return err == nil, err
+	return h, err
 }
 
 // UnlockContext undoes one lock, even if ctx has ended. It returns [ErrNotHeld]
@@ -84,7 +92,7 @@ func (m *Mutex) TryLockContext(ctx context.Context) (bool, error) {
 // error the lock is undone all the same: [ErrLost] says that it had been lost,
 // and [ErrUnavailable] that the release goes on in the background.
 func (m *Mutex) UnlockContext(context.Context) error {
-	_, err := m.unlock()
+	_, err := m.unlock(nil)
 	return err
 }
 
@@ -95,10 +103,11 @@ func (m *Mutex) Do(ctx context.Context, fn func(context.Context) error) error {
 	if fn == nil {
 		return invalid("Do needs a function")
 	}
-	if err := m.LockContext(ctx); err != nil {
+	h, err := m.lock(ctx, m.caller(), untilDone)
+	if err != nil {
 		return err
 	}
-	return m.run(ctx, fn)
+	return m.run(ctx, h, fn)
 }
 
 // TryDo is [Mutex.Do] unless the lock is busy, which gives false and no error. ran says
@@ -107,35 +116,44 @@ func (m *Mutex) TryDo(ctx context.Context, fn func(context.Context) error) (ran 
 	if fn == nil {
 		return false, invalid("TryDo needs a function")
 	}
-	if ok, err := m.TryLockContext(ctx); !ok {
+	h, err := m.try(ctx)
+	if h == nil {
 		return false, err
 	}
-	return true, m.run(ctx, fn)
+	return true, m.run(ctx, h, fn)
 }
 
-// run calls fn under the lock that the caller has just taken, and unlocks.
-func (m *Mutex) run(ctx context.Context, fn func(context.Context) error) (err error) {
-	held := m.derive(ctx, false)
+// run calls fn under the hold that the caller has just taken, and unlocks.
+func (m *Mutex) run(ctx context.Context, h *hold, fn func(context.Context) error) (err error) {
+	held := newHoldContext(ctx, m, h, false)
 	defer func() {
 		cause := context.Cause(held)
-		h, unlockErr := m.unlock()
+		unlockErr := spoiler(m.unlock(h))
 		held.cancel(errReleased) // an outer hold may last much longer
-		// A release that is merely late is no error: the work did run under the lock.
-		if h == nil || errors.Is(unlockErr, ErrLost) {
-			err = spoiled(err, unlockErr)
-		} else if errors.Is(err, context.Canceled) && errors.Is(cause, ErrClosed) {
-			err = errors.Join(cause, err)
-		}
+		err = outcome(err, cause, unlockErr)
 	}()
 	return fn(held)
 }
 
-// spoiled is the error of work whose lock was lost, or that unlocked it itself.
-func spoiled(workErr, unlockErr error) error {
-	switch {
+// spoiler returns the error of an unlock if the lock was lost, or the work has unlocked
+// it itself. A release that is merely late is no error: the work did run under the lock.
+func spoiler(unlocked *hold, err error) error {
+	if unlocked == nil || errors.Is(err, ErrLost) {
+		return err
+	}
+	return nil
+}
+
+// outcome is the error of work, given the cause of its context's end and the spoiler of its unlock.
+func outcome(workErr, cause, unlockErr error) error {
+	switch canceled := errors.Is(workErr, context.Canceled); {
+	case unlockErr == nil && canceled && errors.Is(cause, ErrClosed):
+		return errors.Join(cause, workErr)
+	case unlockErr == nil:
+		return workErr
 	case workErr == nil:
 		return unlockErr
-	case errors.Is(workErr, context.Canceled):
+	case canceled:
 		// The loss did the cancelling, and must not pass for the caller's own.
 		return fmt.Errorf("%w (the work ended with: %s)", unlockErr, workErr.Error())
 	case errors.Is(workErr, ErrLost):
@@ -147,7 +165,10 @@ func spoiled(workErr, unlockErr error) error {
 func (m *Mutex) name() string { return m.cfg.nameOf(m.key) }
 
 func (m *Mutex) caller() int64 {
-	if m.cfg != nil && m.cfg.nonReentrant {
+	switch {
+	case m.role == permitted:
+		return nobody
+	case m.cfg != nil && m.cfg.nonReentrant:
 		return anyone
 	}
 	return goroutine.ID()
@@ -155,7 +176,7 @@ func (m *Mutex) caller() int64 {
 
 func (m *Mutex) usable() error {
 	if m.client == nil {
-		return invalid("a Mutex must come from Client.Mutex")
+		return invalid("a Mutex must come from Client.Mutex, and an RWMutex or a Semaphore from the method of that name")
 	}
 	return m.err
 }

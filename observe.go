@@ -26,6 +26,8 @@ type Event struct {
 	Kind EventKind
 	// Name is the lock's, without the prefix.
 	Name string
+	// Lock says whether it is about a writer, a reader or permits.
+	Lock LockKind
 	// Start is when the wait or the hold began, and Duration how long it took.
 	// Both are zero for the other kinds.
 	Start    time.Time

@@ -65,6 +65,22 @@ func (c *config) sameLease(other *config) bool {
 		c.grace == other.grace
 }
 
+// sharesLeaseWith reports whether readers with c and with other can have one lease at the
+// same time. Functions cannot be compared, so they must come from the same options.
+func (c *config) sharesLeaseWith(other *config) bool {
+	plain := func(c *config) bool {
+		return c.maxHold == 0 && c.backOff == nil && c.onLost == nil && c.observer == nil
+	}
+	return c == other && c.maxHold == 0 || plain(c) && plain(other) && c.sameLease(other) && c.note == other.note && c.logger == other.logger
+}
+
+// forBorrower leaves out what is the lender's to set.
+func (c *config) forBorrower() *config {
+	cfg := *c
+	cfg.minHold, cfg.note = 0, ""
+	return &cfg
+}
+
 func (c *config) nameOf(key string) string { return key[len(c.prefix):] }
 
 func (c *config) log() *slog.Logger {

@@ -1,9 +1,12 @@
 package remutex
 
 import (
+	"cmp"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/remutex/remutex/internal/goroutine"
 )
 
 // This file is re-entry: which goroutine of this client holds a lock, how deeply,
@@ -13,7 +16,8 @@ import (
 // at the gate gets a lease from Redis and becomes the holder, so only one request
 // for a lock leaves a process however many goroutines want it. When the holder
 // locks again, its hold only gets deeper. Each hold has a gate of its own for the
-// goroutines that borrow the lock from it through Share. aside.go has the exceptions.
+// goroutines that borrow the lock from it through Share. aside.go has the exceptions,
+// and readers.go and permits.go what is different for those.
 
 // In place of a goroutine's id. No goroutine has these.
 const (
@@ -21,7 +25,19 @@ const (
 	nobody = -1 // a Hold, which only its value can release
 )
 
+// role is what a hold does with its lock.
+type role uint8
+
+const (
+	writing role = iota
+	reading
+	permitted // it has permits of a semaphore
+	covering  // it borrows from a writer, for the sake of a reader
+)
+
 type owners struct {
+	dog *watchdog // of the leases that it starts
+
 	mu    sync.Mutex
 	locks map[string]*localLock // only those that are in use
 	// busy counts the outermost holds, and the goroutines that are asking Redis for one.
@@ -38,12 +54,16 @@ type localLock struct {
 	aside      int
 	asideHeld  int // those of them that have the lock
 	asideHolds map[int64]*hold
+
+	readers atomic.Pointer[readers] // nil until one comes
+	permits *permitLine             // the same
 }
 
 // hold is one caller's claim on a lock, from its arrival to its last unlock.
 type hold struct {
 	lock      *localLock
 	goroutine int64
+	role      role
 	ready     chan struct{} // closed when its time in a queue is over; nil if it did not queue
 
 	// Guarded by owners.mu.
@@ -51,10 +71,13 @@ type hold struct {
 	prev, next *hold
 	depth      int // 0 until it has the lock, and after its last unlock
 	borrowers  gate
+	cover      *hold  // of a reader: the write hold that it is inside, if any
 	loan       string // its secret once it is exported; borrowers then go through Redis
+	covered    int32  // how many readers it is the cover of
 	aside      bool   // of an outermost hold
+	asking     bool   // it counts in its permitLine
 	ousted     bool   // it is lost, and stands aside for that reason
-	rerouted   bool   // it was in the queue of a lender that was then exported
+	rerouted   bool   // it was in the queue of a lender that it cannot borrow from there any more
 
 	// Set by the time that its goroutine needs them.
 	outermost *hold // h itself, unless it has a lender
@@ -74,6 +97,14 @@ type source struct {
 	secret string
 }
 
+// lenderOf returns the hold in this process that lends lock, or nil. The caller has owners.mu.
+func (s *source) lenderOf(lock *localLock) *hold {
+	if s.lender != nil && s.lender.lock == lock && s.lender.lends() {
+		return s.lender
+	}
+	return nil
+}
+
 type arrival int
 
 const (
@@ -81,14 +112,42 @@ const (
 	queued                   // wait for ready, then call admission
 	contender                // at the lock's gate: get a lease, then call own or vacate
 	byTicket                 // the same, but aside from the gate, and with the source's secret
+	inParty                  // a reader with a lease: wait for that, then call own or leaveParty
+	upgrade                  // a writer that would wait for its own read lock
 	entered                  // has the lock, by re-entry or as a borrower
 	rerouted                 // must arrive again
 )
 
-// arrive starts or deepens goroutine's hold on key. If a lender has been exported, it sets from.secret.
-func (o *owners) arrive(key string, goroutine int64, from *source, wait bool) (*hold, arrival) {
+// arrive starts or deepens a write hold on key. caller is a goroutine, anyone or nobody.
+func (o *owners) arrive(key string, caller int64, from *source, wait bool) (*hold, arrival) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	lock := o.lockLocked(key)
+	if held := lock.heldBy(caller); held != nil && caller != anyone {
+		held.deepen(1)
+		return held, entered
+	}
+	if lock.readers.Load() != nil && caller != anyone {
+		id, lender := goroutine.ID(), from.lenderOf(lock)
+		if lender != nil && lender.role == reading || lock.readBy(id) != nil && lock.heldBy(id) == nil {
+			return nil, upgrade
+		}
+	}
+	h := &hold{lock: lock, goroutine: caller}
+	h.borrowFrom(from)
+	return h, o.enterLocked(h, from, wait)
+}
+
+// arriveToResume is arrive for one that takes over a detached hold.
+func (o *owners) arriveToResume(key string) *hold {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	h := &hold{lock: o.lockLocked(key), goroutine: nobody}
+	o.standAsideLocked(h)
+	return h
+}
+
+func (o *owners) lockLocked(key string) *localLock {
 	lock := o.locks[key]
 	if lock == nil {
 		if o.locks == nil {
@@ -97,34 +156,40 @@ func (o *owners) arrive(key string, goroutine int64, from *source, wait bool) (*
 		lock = &localLock{key: key}
 		o.locks[key] = lock
 	}
-	if held := lock.heldBy(goroutine); held != nil && goroutine != anyone {
-		held.deepen(1)
-		return held, entered
-	}
-	h := &hold{lock: lock, goroutine: goroutine}
-	if lender := from.lender; lender != nil && lender.lock == lock && lender.lends() {
+	return lock
+}
+
+// borrowFrom gives h its lender, if from has one. If that has been exported, it sets from.secret instead.
+func (h *hold) borrowFrom(from *source) {
+	if lender := from.lenderOf(h.lock); lender != nil {
 		if from.secret = lender.loan; from.secret == "" {
 			h.lender = lender
 		}
 	}
+}
+
+func (o *owners) enterLocked(h *hold, from *source, wait bool) arrival {
+	if from.secret != "" {
+		o.standAsideLocked(h)
+		return byTicket
+	}
 	switch g := h.gate(); {
-	case from.secret != "":
-		h.aside = true
-		lock.aside++
-		o.busy++
-		return h, byTicket
 	case g.admitted == nil:
 		if g.admit(h); h.lender == nil {
 			o.busy++
 		}
-		return h, h.admission()
+		return h.admission()
 	case !wait:
-		return h, refused
+		return refused
 	default:
-		h.ready = make(chan struct{})
-		g.push(h)
-		return h, queued
+		return g.join(h)
 	}
+}
+
+func (o *owners) standAsideLocked(h *hold) {
+	h.aside = true
+	h.lock.aside++
+	o.busy++
 }
 
 // admission says what h became when its time in a queue was over.
@@ -132,6 +197,8 @@ func (h *hold) admission() arrival {
 	switch {
 	case h.rerouted:
 		return rerouted
+	case h.role == reading:
+		return inParty
 	case h.lender == nil:
 		return contender
 	}
@@ -142,30 +209,42 @@ func (h *hold) admission() arrival {
 func (o *owners) withdraw(h *hold) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	g := h.gate()
-	if g.admitted == h || h.rerouted {
+	if isDone(h.ready) {
 		return false
 	}
-	g.remove(h)
+	h.gate().remove(h)
 	return true
 }
 
-// own makes the contender h the holder.
-func (o *owners) own(h *hold) {
+// own makes h, whose lease has been granted, the holder. It refuses a writer while a reader of
+// this process is inside, and the reverse. That one has lost the lock, and has not unlocked yet.
+func (o *owners) own(h *hold) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	switch {
+	case h.role == reading:
+		return o.ownSeatLocked(h)
+	case h.role == permitted:
+		o.stopAskingLocked(h)
+	case h.lock.hasReaders():
+		return false
+	}
 	if h.outermost, h.lease.holder = h, h; h.aside {
 		h.lock.asideHeld++
 	}
 	if h.deepen(1); h.lease.freed {
 		o.oustLocked(h) // the process was paused for all of the lease
 	}
+	return true
 }
 
-// holdOf returns goroutine's hold on key, or nil.
-func (o *owners) holdOf(key string, goroutine int64) *hold {
+// holdOf returns goroutine's hold on that side of key, or nil.
+func (o *owners) holdOf(key string, goroutine int64, side role) *hold {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	if side == reading {
+		return o.locks[key].readBy(goroutine)
+	}
 	return o.locks[key].heldBy(goroutine)
 }
 
@@ -184,7 +263,7 @@ func (o *owners) use(key string, goroutine int64) (inUse, held bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	lock := o.locks[key]
-	return lock != nil, lock.heldBy(goroutine) != nil
+	return lock != nil, lock.heldBy(goroutine) != nil || lock.readBy(goroutine) != nil
 }
 
 // isHeld reports whether anybody in this process holds the lock.
@@ -192,7 +271,7 @@ func (o *owners) isHeld(key string) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	lock := o.locks[key]
-	return lock != nil && (lock.asideHeld > 0 || lock.gate.admitted != nil && lock.gate.admitted.outermost != nil)
+	return lock != nil && (lock.asideHeld > 0 || lock.hasReaders() || lock.gate.admitted != nil && lock.gate.admitted.outermost != nil)
 }
 
 // holdsAny reports whether goroutine holds any lock.
@@ -200,18 +279,18 @@ func (o *owners) holdsAny(goroutine int64) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for _, lock := range o.locks {
-		if h := lock.heldBy(goroutine); h != nil && !h.outermost.ousted {
+		if h := cmp.Or(lock.heldBy(goroutine), lock.readBy(goroutine)); h != nil && !h.outermost.ousted {
 			return true
 		}
 	}
 	return false
 }
 
-// isOver reports whether h has ended, along with all its borrowers' holds.
-func (o *owners) isOver(h *hold) bool {
+// hasLeft reports whether h has been unlocked, and all its borrowers' holds have. It may still cover readers.
+func (o *owners) hasLeft(h *hold) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return h.isOver()
+	return h.hasLeft()
 }
 
 // lends reports whether a borrower may still enter h.
@@ -231,11 +310,11 @@ func (o *owners) leave(key string, goroutine int64) (h, ended *hold) {
 	return h, o.leaveLocked(h)
 }
 
-// leaveHold undoes one lock of h. With alone, it refuses while a borrower is inside.
+// leaveHold undoes one lock of h. With alone, it refuses while a borrower or a reader is inside.
 func (o *owners) leaveHold(h *hold, alone bool) (ended *hold, ok bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if alone && h.borrowers.admitted != nil {
+	if alone && (h.borrowers.admitted != nil || h.covered > 0) {
 		return nil, false
 	}
 	return o.leaveLocked(h), true
@@ -244,9 +323,15 @@ func (o *owners) leaveHold(h *hold, alone bool) (ended *hold, ok bool) {
 // leaveLocked returns the outermost of the holds that have ended, if any has: h or one of
 // its lenders. When that has no lender the lock is done with, and the caller must pass or vacate.
 func (o *owners) leaveLocked(h *hold) (ended *hold) {
-	if h.deepen(-1); h.depth == 0 {
+	if h.deepen(-1); h.depth == 0 && h.role == reading {
+		h.lock.readersLocked().forget(h)
+	} else if h.depth == 0 {
 		o.stopLendingLocked(h)
 	}
+	return h.endIfOver()
+}
+
+func (h *hold) endIfOver() (ended *hold) {
 	for at := h; at != nil && at.isOver(); at = at.lender {
 		if ended = at; at.lender != nil {
 			at.lender.borrowers.admitNext(nil)
@@ -258,6 +343,11 @@ func (o *owners) leaveLocked(h *hold) (ended *hold) {
 // stopLendingLocked has those who wait to borrow from h wait like anybody.
 func (o *owners) stopLendingLocked(h *hold) {
 	for w := h.borrowers.head; w != nil; w = h.borrowers.head {
+		if w.role != writing {
+			w.rerouted = true
+			h.borrowers.dismiss(w)
+			continue
+		}
 		h.borrowers.remove(w)
 		w.lender = nil
 		if h.lock.gate.push(w); h.lock.gate.admitted == nil {
@@ -268,12 +358,13 @@ func (o *owners) stopLendingLocked(h *hold) {
 }
 
 // pass admits the next goroutine in place of h and gives it h's lease. It reports
-// false, and changes nothing, if none waits or h stands aside. Nor does it pass on a lease
+// false, and changes nothing, if no writer is next or h stands aside. Nor does it pass on a lease
 // that an Export has marked, but may not have written yet: a ticket names only one hold.
 func (o *owners) pass(h *hold) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return !h.aside && !h.exported.Load() && h.lock.gate.head != nil && h.lock.gate.admitNext(h.lease)
+	next := h.lock.gate.head
+	return !h.aside && !h.exported.Load() && next != nil && next.role == writing && h.lock.gate.admitNext(h.lease)
 }
 
 // vacate admits the next goroutine in place of h, or forgets the lock.
@@ -284,18 +375,33 @@ func (o *owners) vacate(h *hold) {
 }
 
 func (o *owners) vacateLocked(h *hold) {
-	lock := h.lock
+	lock, done := h.lock, 1
 	switch {
 	case h.ousted:
+		done = 0
 	case h.aside:
+		o.stopAskingLocked(h)
 		if lock.aside--; h.outermost != nil {
 			lock.asideHeld--
 		}
-		o.busy--
-	case !lock.gate.admitNext(nil):
-		o.busy--
+	default:
+		for next := lock.gate.head; next != nil && next.role == reading; next = lock.gate.head {
+			lock.gate.remove(next)
+			o.seatLocked(next, true)
+			close(next.ready)
+		}
+		if lock.gate.admitNext(nil) {
+			done = 0
+		}
 	}
-	if lock.gate.admitted == nil && lock.aside == 0 && len(lock.asideHolds) == 0 && o.locks[lock.key] == lock {
+	o.doneLocked(lock, done)
+}
+
+// doneLocked notes that so many holds on lock are no longer busy.
+func (o *owners) doneLocked(lock *localLock, holds int) {
+	o.busy -= holds
+	r := lock.readers.Load()
+	if lock.gate.admitted == nil && lock.aside == 0 && len(lock.asideHolds) == 0 && (r == nil || r.count == 0) && o.locks[lock.key] == lock {
 		delete(o.locks, lock.key)
 	}
 	if o.busy == 0 && o.idle != nil {
@@ -330,8 +436,11 @@ func (l *localLock) heldBy(goroutine int64) *hold {
 }
 
 func (h *hold) gate() *gate {
-	if h.lender != nil {
+	switch {
+	case h.lender != nil:
 		return &h.lender.borrowers
+	case h.role == permitted:
+		return &h.lock.permits.queue
 	}
 	return &h.lock.gate
 }
@@ -343,5 +452,6 @@ func (h *hold) deepen(by int) {
 	}
 }
 
-func (h *hold) isOver() bool { return h.depth == 0 && h.borrowers.admitted == nil }
-func (h *hold) lends() bool  { return h.depth > 0 && !h.outermost.ousted }
+func (h *hold) hasLeft() bool { return h.depth == 0 && h.borrowers.admitted == nil }
+func (h *hold) isOver() bool  { return h.hasLeft() && h.covered == 0 }
+func (h *hold) lends() bool   { return h.depth > 0 && !h.outermost.ousted }

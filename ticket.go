@@ -19,7 +19,7 @@ var errBorrowerInside = fmt.Errorf("%w: a borrower is inside the hold", ErrBusy)
 // ticket to [Mutex.Resume], once.
 //
 // It returns [ErrBusy] while a borrower is inside, and [ErrInvalid] for a hold that is
-// itself borrowed; the hold then goes on. With [ErrUnavailable] it has ended, and
+// itself borrowed, a reader or a permit; the hold then goes on. With [ErrUnavailable] it has ended, and
 // the ticket is returned all the same, because it may work.
 func (h *Hold) Detach(ctx context.Context, d time.Duration) (ticket string, err error) {
 	switch {
@@ -29,6 +29,8 @@ func (h *Hold) Detach(ctx context.Context, d time.Duration) (ticket string, err 
 		return "", invalid("the context is nil")
 	case d <= 0 || d > maxLease:
 		return "", invalid("Detach for %v: must be more than 0, and at most a year", d)
+	case h.hold.role != writing:
+		return "", invalid("a reader or a permit cannot be detached")
 	case h.hold.lender != nil || h.hold.lease.borrows():
 		return "", invalid("a borrowed hold cannot be detached")
 	}
@@ -65,7 +67,7 @@ func (h *Hold) detachLocked(ctx context.Context, d time.Duration) (string, error
 	secret := ticket.NewSecret()
 	l.keepAfterRelease(secret, d)
 	h.over, h.result = true, lockError(m.name(), fmt.Errorf("%w: it was detached", ErrNotHeld))
-	err := m.finishUnlock(ctx, h.hold, ended)
+	err := m.afterLeaving(h.hold, ended).await(ctx)
 	if err == nil {
 		err = l.confirmDetached(ctx)
 	}
@@ -88,19 +90,21 @@ func (m *Mutex) Resume(ctx context.Context, text string) (*Hold, error) {
 	}
 	// The text may come from anybody, so no error repeats it.
 	parsed := ticket.Parse(text, ticket.Detached)
-	from := source{secret: parsed.Secret(m.key)}
+	secret := parsed.Secret(m.key)
 	switch {
+	case m.role != writing:
+		return nil, invalid("only the write side of a lock can be resumed")
 	case parsed == "":
 		return nil, invalid("the ticket does not come from Detach")
-	case from.secret == "":
+	case secret == "":
 		return nil, invalid("the ticket is not for the lock %q under the prefix %q", m.name(), m.cfg.prefix)
 	}
 	start := m.cfg.observedNow()
-	waiting, cancel := m.bounded(ctx, untilDone)
+	waiting, cancel := within(ctx, m.cfg.maxWait)
 	defer cancel()
-	h, _ := m.client.owners.arrive(m.key, nobody, &from, true)
+	h := m.client.owners.arriveToResume(m.key)
 	h.cfg = m.cfg
-	m.newLease(h, new(waitReason), &store.Extra{Resumes: from.secret}, untilDone)
+	h.lease = m.client.owners.newLease(h, new(waitReason), &store.Extra{Resumes: secret}, true)
 	err := m.await(waiting, h, untilDone)
 	if errors.Is(err, errVoidTicket) {
 		err = lockError(m.name(), fmt.Errorf("%w: the ticket is used up, or its hold has expired or was revoked", ErrNotHeld))
@@ -112,7 +116,7 @@ func (m *Mutex) Resume(ctx context.Context, text string) (*Hold, error) {
 // Export is Share for another process. It records in Redis the loan of each hold that
 // ctx lends, and returns a ticket for [Client.Import], or "" if ctx lends none. ctx lends
 // a hold if it derives from Share, or from Import. From then on all borrowers of
-// those holds enter through Redis, one at a time.
+// those holds enter through Redis, one at a time, except that a reader's enter together.
 //
 // It waits for Redis until ctx ends, and returns [ErrLost] if a hold was lost. A
 // ticket is safe in an HTTP header, a URL and an environment variable. Whoever has it can
@@ -131,11 +135,12 @@ func (c *Client) Export(ctx context.Context) (string, error) {
 		case !lent.lends:
 		case lent.hold == nil:
 			all = all.Join(lent.imported)
-		case all.Secret(lent.key) == "" && all.Locks() <= ticket.MaxLocks: // the innermost counts, as in a lock
-			if secret := c.owners.export(lent.hold); secret != "" {
-				all, holds = all.Join(ticket.New(ticket.Lent, lent.key, secret)), append(holds, lent.hold.outermost)
-				lent.hold.outermost.lease.startUpdate(lent.hold.outermost) // so that all share one round trip
-			} else if err := lent.hold.outermost.lease.checkLoss(); err != nil {
+		case all.Secret(lent.mutex.key) == "" && all.Locks() <= ticket.MaxLocks: // the innermost counts, as in a lock
+			l := lent.hold.outermost.lease
+			if secret, changed := c.owners.export(lent.hold, l.lockOwner()); secret != "" {
+				all, holds = all.Join(ticket.New(ticket.Lent, lent.mutex.key, secret)), append(holds, changed)
+				l.startUpdate(changed) // so that all share one round trip
+			} else if err := l.checkLoss(); err != nil {
 				return "", err
 			}
 		}

@@ -144,6 +144,10 @@ func (l *liveLease) Receive(op *store.Op) {
 	failed := answer.Outcome >= lease.Failed
 	now := l.lock()
 	if op.Kind == store.Renew {
+		// A writer's renewal may run after the lease has become a reader's, and find the lock not its own.
+		if answer.Outcome == lease.NotOwner && kindOf(op.Extra) != kindOf(l.extra) {
+			answer.Outcome = lease.Failed
+		}
 		failed = failed && l.rule.IsHeld(now)
 		l.rule.RenewalAnswered(now, answer)
 	} else {
@@ -163,7 +167,7 @@ func (l *liveLease) Receive(op *store.Op) {
 	case !failed:
 	case op.Kind == store.Renew:
 		l.dog.faults.note(cfg, "renewing", name, op.Err)
-		cfg.observe(context.Background(), Event{Kind: EventRenewalError, Name: name, Err: lockError(name, publicError(op.Err))})
+		cfg.observe(context.Background(), Event{Kind: EventRenewalError, Name: name, Lock: kindOf(op.Extra), Err: lockError(name, publicError(op.Err))})
 	default:
 		l.dog.faults.note(cfg, "releasing", name, op.Err)
 	}
@@ -191,22 +195,22 @@ func (l *liveLease) reportLossLocked() {
 	} else if fault := l.rule.Fault(); fault != nil {
 		reason += ": " + fault.Error()
 	}
-	cfg, loss := l.cfg, lockError(l.cfg.nameOf(l.key), lossError{fmt.Errorf("%w: %s", ErrLost, reason), notice})
+	cfg, kind, loss := l.cfg, kindOf(l.extra), lockError(l.cfg.nameOf(l.key), lossError{fmt.Errorf("%w: %s", ErrLost, reason), notice})
 	l.loss = loss
 	l.listener.leaseEnded(loss)
 	// The user's code runs apart, so that it cannot delay the report of the next lock's loss.
 	go func() {
-		l.logLoss(cfg, loss)
+		l.logLoss(cfg, kind, loss)
 		if cfg.onLost != nil {
 			cfg.onLost(cfg.nameOf(l.key), loss)
 		}
 	}()
 }
 
-func (l *liveLease) logLoss(cfg *config, loss error) {
+func (l *liveLease) logLoss(cfg *config, kind LockKind, loss error) {
 	l.lossLogged.Do(func() {
 		cfg.log().Error("remutex: lock lost", "lock", cfg.nameOf(l.key), "error", loss)
-		cfg.observe(context.Background(), Event{Kind: EventLoss, Name: cfg.nameOf(l.key), Err: loss})
+		cfg.observe(context.Background(), Event{Kind: EventLoss, Name: cfg.nameOf(l.key), Lock: kind, Err: loss})
 	})
 }
 
@@ -237,6 +241,25 @@ func (l *liveLease) beginLocked(now instant) {
 		l.editExtraLocked().Note = l.cfg.note
 		l.rule.SetCount(now, 1, true)
 	}
+}
+
+// becomeSeat makes a writer's lease one that shares the lock, if it can and agree returns true.
+// While a minimum hold lasts, or once others have a part in the hold, it goes on keeping everybody out.
+func (l *liveLease) becomeSeat(seat store.Seat, agree func() bool) bool {
+	now := l.lock()
+	defer l.advanceAndUnlock(now)
+	if !l.rule.IsHeld(now) || l.rule.MinHoldLeft(now) > 0 || l.extra != nil && l.extra.LockOwner != "" || !agree() {
+		return false
+	}
+	l.editExtraLocked().Seat = seat
+	l.rule.SetCount(now, 1, true)
+	return true
+}
+
+func (l *liveLease) forgoMinHold() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.rule.ForgoMinHold()
 }
 
 // editExtraLocked returns a copy to change, since requests that are under way have the old one.
@@ -347,18 +370,28 @@ func (l *liveLease) awaitRelease(ctx context.Context) error {
 	return l.awaitAndUnlock(ctx, l.lock(), "releasing", func() bool { return l.state == lease.Released })
 }
 
+// awaitNothing ends an unlock that has sent no request.
+func (l *liveLease) awaitNothing() error {
+	now := l.lock()
+	if l.lossLocked(now) == nil {
+		l.mu.Unlock()
+		return nil
+	}
+	return l.awaitAndUnlock(context.Background(), now, "", func() bool { return true })
+}
+
 // awaitAndUnlock waits for done, for answerWait at most, and unlocks mu. It
 // returns the loss if there was one, and ErrUnavailable if Redis did not answer.
 func (l *liveLease) awaitAndUnlock(ctx context.Context, now instant, action string, done func() bool) error {
 	for limit := now + answerWait; !done() && ctx.Err() == nil && now < limit; now = l.now() {
 		l.alarm.Sleep(ctx, &l.mu, limit)
 	}
-	cfg, loss, fault := l.cfg, l.lossLocked(now), l.rule.Fault()
+	cfg, kind, loss, fault := l.cfg, kindOf(l.extra), l.lossLocked(now), l.rule.Fault()
 	answered := done() && (l.state != lease.Released || fault == nil)
 	l.mu.Unlock()
 	switch {
 	case loss != nil:
-		l.logLoss(cfg, loss) // the caller may be about to panic
+		l.logLoss(cfg, kind, loss) // the caller may be about to panic
 		return loss
 	case answered || ctx.Err() != nil:
 		return nil

@@ -14,9 +14,8 @@
 --   {CLOSED, left, because}  nothing is granted for left ms; see lib/ledger.lua
 --   {NOT_A_LOCK}
 --
--- Uses: call try find unpack int DONE BUSY CLOSED NOT_A_LOCK forEachLock now lacksCopy
---   mark closedUntil closedBecause longestTTL guard guardOf expire lastFenceText takeFences
---   joinLine handOver spareLine
+-- Uses: call try int DONE BUSY forEachLock now lacksCopy mark closedUntil refuseClosed longestTTL
+--   guard guardOf expire lastFenceText takeFences contend
 
 local firstFence, firstFenceText
 local markBefore = mark -- a hand-over in this call raises it
@@ -27,7 +26,7 @@ local created
 local function acquire(key, owner, expiry, detail)
   local model = created
   created = nil
-  if closedUntil > now then return {CLOSED, math.ceil((closedUntil - now) / 1000), closedBecause} end
+  if closedUntil > now then return refuseClosed() end
 
   local guardOwner, guardLeft = guardOf(key)
   local heldThoughEvicted = guardOwner and guardOwner ~= owner
@@ -52,37 +51,7 @@ local function acquire(key, owner, expiry, detail)
     created = not guardOwner and key
     return DONE
   end
-
-  local fields = try('HMGET', key, 'owner', 'count', 'fence', 'since', 'revoked', 'spare', 'members')
-  if fields.err then
-    if not find(fields.err, 'WRONGTYPE', 1, true) then error(fields.err, 0) end
-    -- A string is another library's lock.
-    return call('TYPE', key).ok == 'string' and {BUSY, left, -1} or {NOT_A_LOCK}
-  end
-  local holder, count, fence, since, revoked, spare, members = unpack(fields)
-  fence, since = tonumber(fence or ''), tonumber(since or '')
-  if not (holder and count and fence and since) then
-    -- Not made here, so never changed; respected if it looks like a lock.
-    return holder and count and left >= 0 and {BUSY, left, -1} or {NOT_A_LOCK}
-  end
-
-  if count == '0' then -- a minimum hold, whose holder has unlocked
-    left = left - (spare or 0)
-    if left <= 0 then
-      handOver(key, since)
-      return acquire(key, owner, expiry, detail)
-    end
-  elseif holder == owner and not revoked then -- the reply was lost, or the lock was handed over
-    -- A copy of this request that runs after an Export must not cut short a borrower's lease.
-    expire(key, owner, members and int(math.max(left, tonumber(expiry))) or expiry)
-    return {DONE, fence, since}
-  end
-  if detail ~= '' and holder ~= owner then
-    joinLine(key, '', owner, detail)
-    if count == '0' and not spare then spareLine(key, left) end
-  end
-  -- since is a token, and can be a little ahead of a clock that shows only milliseconds.
-  return {BUSY, left, math.floor(math.abs(now - since) / 1000)}
+  return contend(key, owner, expiry, detail, left) or acquire(key, owner, expiry, detail)
 end
 
 return forEachLock(acquire, function() return firstFence or 0, mark, longestTTL end)

@@ -7,9 +7,12 @@
 -- borrowers exclude each other, and one that has left still keeps the next out for as
 -- long as a borrower of its own is inside.
 --
--- Uses: call try match int DONE BUSY CLOSED NOT_OWNER REVOKED now run lacksPubSub ledger lostAt closedUntil closedBecause
---   takeFences leaveLine liveAfter joinLine channelOf forgotten restore setCount storeTicket release
---   readGroup writeGroup dissolveGroup memberOf
+-- The hold may also be a seat in a shared lock; lib/seat_members.lua then takes the place of
+-- lib/members.lua. A reader's borrowers only read, so they do not exclude each other.
+--
+-- Uses: call try match int DONE BUSY NOT_OWNER REVOKED now run ledger lostAt closedUntil refuseClosed
+--   takeFences leaveLine joinLine wakeFirst firstInLine forgotten storeTicket memberOf
+--   readGroup writeGroup renewOwner restoreOwner releaseOwner releaseGroup takeExpiry
 -- Defines: borrow renewShared leaveShared
 
 local borrow, renewShared, leaveShared
@@ -28,12 +31,13 @@ do
     return top, topMember, topSecret
   end
 
-  -- lenderOf returns the member with the hold that this secret lends, and that hold's level.
+  -- lenderOf returns the member with the hold that this secret lends, and that hold's level. With a C for
+  -- its first letter, a secret is a reader's. It also works once the write hold only covers readers.
   local function lenderOf(group, secret)
     for _, member in ipairs(group or {}) do
       local level = member.level
       for word in string.gmatch(member.loans, '[^,]+') do
-        if word == secret and (member.limit == 0 or member.limit > now) then return member, level end
+        if (word == secret or 'C' .. string.sub(word, 2) == secret) and (member.limit == 0 or member.limit > now) then return member, level end
         level = level + 1
       end
     end
@@ -51,22 +55,16 @@ do
     return member.run ~= thisRun and member.run ~= '-' and thisRun ~= '-' or lostAt and member.renewed < lostAt
   end
 
-  -- firstInLine is for a loan that is free. It passes over waiters that were killed: they
-  -- neither listen nor poll.
-  local function firstInLine(key, line, caller)
-    while true do
-      local first, asked = liveAfter(key, line, line, 100)
-      if not first or first == caller or now - asked < 900000 or lacksPubSub == '1' or try('PUBSUB', 'NUMSUB', channelOf(first))[2] ~= 0 then
-        return first
-      end
-      leaveLine(key, first)
-    end
-  end
+  local function lineOf(secret) return '#' .. string.sub(secret, 2) end
 
   local function wakeNext(key, group)
     local _, _, secret = topOf(group)
-    local first = ledger and secret and liveAfter(key, '#' .. secret, '#' .. secret, 100)
-    if first then try('PUBLISH', channelOf(first), first) end
+    if secret then wakeFirst(key, lineOf(secret)) end
+  end
+
+  -- leaveLoanLine does nothing if the key is not a lock's.
+  local function leaveLoanLine(key, owner)
+    if try('HEXISTS', key, 'wait:' .. owner) == 1 then leaveLine(key, owner) end
   end
 
   -- borrow enters a hold by its ticket.
@@ -74,13 +72,13 @@ do
   --   Results   {DONE, fence, since, lock's owner, level, ms to its limit or -1};
   --             NOT_OWNER if the secret lends nothing; or as acquire.lua
   borrow = function(key, argument, expiry)
-    if closedUntil > now then return {CLOSED, math.ceil((closedUntil - now) / 1000), closedBecause} end
+    if closedUntil > now then return refuseClosed() end
     local secret, waits, owner = match(argument, '^(%S+) (%d) (.*)')
-    local group, holder, _, revoked = readGroup(key)
-    local member, line = memberOf(group, owner), '#' .. secret
+    local group, _, _, revoked = readGroup(key)
+    local member, line = memberOf(group, owner), lineOf(secret)
     local lender, level = lenderOf(group, secret)
-    if revoked or not (member or lender) then
-      if holder then leaveLine(key, owner) end
+    if revoked or not (member or lender and not group.admitsNone) then
+      leaveLoanLine(key, owner)
       return NOT_OWNER
     end
     if not member then
@@ -88,7 +86,8 @@ do
       local doubtful = isDoubtful(lender)
       -- Have a lender that is still there renew now; see check.lua.
       if doubtful and now - tonumber(call('HGET', ledger, 'renew') or '0') > 5000000 then call('HSET', ledger, 'renew', int(now)) end
-      if top > level or doubtful or (firstInLine(key, line, owner) or owner) ~= owner then
+      if group.admitsAll then top = level end
+      if top > level or doubtful or not group.admitsAll and (firstInLine(key, line, owner) or owner) ~= owner then
         if waits == '1' then joinLine(key, line, owner, '0 0 0') end
         return {BUSY, top > level and math.ceil((inside.expires - now) / 1000) or 100, 20}
       end
@@ -105,7 +104,7 @@ do
 
   -- rejoin lets a borrower back into a lock that Redis has forgotten it in, if nobody can have entered since.
   local function rejoin(key, lockOwner, holder, last, survived)
-    if holder ~= lockOwner then return restore(key, lockOwner, last, survived) end
+    if holder ~= lockOwner then return restoreOwner(key, lockOwner, last, survived) end
     local replaced, emptied = forgotten(survived)
     return ledger and (replaced or emptied)
   end
@@ -116,13 +115,13 @@ do
   renewShared = function(key, argument, expiry)
     local level, limit, loans, lockOwner, hold = match(argument, '^(%d+) (%d+) (%S+) ([^\n]*)\n(.*)')
     local seq, fence, last, survived, owner = match(hold, '^(%d+) %d+ (%d+) (%d+) (%d) ([^\n]*)')
-    local group, holder, count, revoked = readGroup(key)
+    local group, holder, count, revoked = readGroup(key, lockOwner)
     if holder ~= lockOwner then group, revoked = nil, nil end
     local member = memberOf(group, owner)
     if revoked then
       return REVOKED
     elseif owner == lockOwner then
-      local result = group and group.left and NOT_OWNER or setCount(key, hold, expiry)
+      local result = group and group.left and NOT_OWNER or renewOwner(key, hold, expiry)
       if result ~= DONE then return result end
     elseif not (member or rejoin(key, lockOwner, holder, last, survived == '1')) then
       return NOT_OWNER
@@ -130,12 +129,11 @@ do
 
     if not group then
       group = {keepUntil = 0, fence = fence, since = last, owner = lockOwner}
-      local left = owner ~= lockOwner and call('PTTL', key) or 0
-      if left > 0 and count == '0' then
+      local found = owner ~= lockOwner and holder == lockOwner
+      local left = found and takeExpiry(key, lockOwner) or 0
+      if found and count == '0' then
         -- The lender has unlocked meanwhile, and the expiry is that of its minimum or detached hold.
-        group.left, group.keepUntil = true, now + math.max(0, left - (call('HGET', key, 'spare') or 0)) * 1000
-        call('HDEL', key, 'spare')
-        call('HSET', key, 'count', '1')
+        group.left, group.keepUntil = true, now + left * 1000
       elseif left > 0 then
         -- This copy of the data is from before the Export, so the expiry is the lender's lease.
         group[1] = {expires = now + left * 1000, renewed = 0, run = '-', limit = 0, level = 0, seq = 0, loans = '-', owner = lockOwner}
@@ -159,12 +157,12 @@ do
   --             the lock. For the rest, for keep and for the results, see release.lua; a last of 0 is none
   leaveShared = function(key, argument, keep)
     local borrows, last, owner, ticket = match(argument, '^(%d) (%d+) ([^\n]*)(.*)')
-    local group, holder, _, revoked = readGroup(key)
+    local group, _, _, revoked = readGroup(key)
     local _, index = memberOf(group, owner)
     if borrows == '0' and not (group and group.owner == owner) then
-      return release(key, owner .. ticket, keep, last == '0' and '' or last)
+      return releaseOwner(key, owner .. ticket, keep, last == '0' and '' or last)
     elseif borrows == '1' and not index then
-      if holder then leaveLine(key, owner) end
+      leaveLoanLine(key, owner)
       if group then wakeNext(key, group) end
       local replaced, emptied = forgotten(last ~= '0')
       return ledger and (replaced or emptied) and DONE or NOT_OWNER
@@ -178,10 +176,7 @@ do
       call('HDEL', key, 'ticket') -- a script that has deleted something may go on when memory is full
       storeTicket(key, owner, ticket)
     end
-    if #group == 0 then
-      dissolveGroup(key)
-      return release(key, group.owner, int(math.max(0, math.ceil((group.keepUntil - now) / 1000))), '')
-    end
+    if #group == 0 then return releaseGroup(key, group.owner, int(math.max(0, math.ceil((group.keepUntil - now) / 1000)))) end
     writeGroup(key, group, revoked)
     wakeNext(key, group)
     return revoked and REVOKED or DONE

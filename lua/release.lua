@@ -12,7 +12,7 @@
 --   DONE, NOT_OWNER, or REVOKED. A revoked lease's last unlock still frees the lock.
 --
 -- Uses: call try match unpack int NOT_OWNER DONE REVOKED now ledger lostAt guarded expire remove
---   leaveLine liveAfter channelOf handOver spareLine restore setCount
+--   leaveLine wakeFirst handOver spareLine restore setCount
 -- Defines: lowerCount storeTicket release
 
 -- A nested unlock leaves the lock held, so it is a nested lock with a lower count.
@@ -40,6 +40,8 @@ local function release(key, owner, keep, last)
   local holder, count, since, revoked, line = unpack(try('HMGET', key, 'owner', 'count', 'since', 'revoked', 'next:'))
   if holder ~= owner then
     if line then leaveLine(key, owner) end
+    -- If a writer gives up its wait for readers, those who waited behind it can enter.
+    if line == owner and match(holder, '@%d+$') then wakeFirst(key, '') end
     -- A holder whose lock Redis has forgotten has lost nothing, if it could put it back.
     local mayBeForgotten = guarded or lostAt or last ~= ''
     if not (mayBeForgotten and restore(key, owner, last == '' and '0' or last, last ~= '')) then return NOT_OWNER end
@@ -52,10 +54,10 @@ local function release(key, owner, keep, last)
     expire(key, '', keep)
     call('HSET', key, 'count', '0')
     storeTicket(key, owner, ticket)
-    -- The first waiter must learn when to ask again, as nobody will be there to wake it.
-    local first = ledger and liveAfter(key, '', '', 4)
-    if line then spareLine(key, tonumber(keep)) end
-    if first then try('PUBLISH', channelOf(first), first) end
+    if line then
+      spareLine(key, tonumber(keep))
+      wakeFirst(key, '') -- it must learn when to ask again, as nobody will be there to wake it
+    end
   elseif line then
     handOver(key, since)
   else

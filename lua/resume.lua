@@ -1,6 +1,6 @@
 -- resume.lua: take over a hold that release.lua has detached. Safe to repeat.
 --
--- Uses: call try match unpack int DONE BUSY CLOSED NOT_OWNER now closedUntil closedBecause
+-- Uses: call try match unpack int DONE BUSY NOT_OWNER now closedUntil refuseClosed
 --   ledger guarded guardOf expire lastFenceText takeFences release readGroup dissolveGroup
 -- Defines: resume undoResume
 
@@ -8,7 +8,7 @@
 --   argument  "secret owner"
 --   Results   {DONE, fence, fence, note}; NOT_OWNER if the secret is of no use; or as acquire.lua
 local function resume(key, argument, expiry)
-  if closedUntil > now then return {CLOSED, math.ceil((closedUntil - now) / 1000), closedBecause} end
+  if closedUntil > now then return refuseClosed() end
   local secret, owner = match(argument, '^(%S+) (.*)')
   local holder, count, revoked, fence, ticket, note = unpack(try('HMGET', key, 'owner', 'count', 'revoked', 'fence', 'ticket', 'note'))
   local noteOwner, text = match(note or '', '^([^\n]*)\n(.*)')

@@ -64,7 +64,11 @@ func Instrument(cfg Config) (remutex.Option, error) {
 }
 
 func (o observer) observe(ctx context.Context, e remutex.Event) {
-	var labels []attribute.KeyValue
+	var kind []attribute.KeyValue
+	if e.Lock != remutex.KindMutex {
+		kind = []attribute.KeyValue{attribute.Stringer("remutex.kind", e.Lock)}
+	}
+	labels := kind
 	if o.label != nil {
 		labels = append(labels, text("remutex.lock", o.label(e.Name)))
 	}
@@ -72,7 +76,7 @@ func (o observer) observe(ctx context.Context, e remutex.Event) {
 	case remutex.EventWait:
 		outcome := attribute.String("remutex.outcome", outcomeOf(e.Err))
 		o.waits.Record(ctx, e.Duration.Seconds(), metric.WithAttributes(append(labels, outcome)...))
-		_, span := o.tracer.Start(ctx, "remutex.wait", trace.WithTimestamp(e.Start), trace.WithAttributes(text("remutex.name", e.Name), outcome))
+		_, span := o.tracer.Start(ctx, "remutex.wait", trace.WithTimestamp(e.Start), trace.WithAttributes(append(kind, text("remutex.name", e.Name), outcome)...))
 		if e.Err != nil && !errors.Is(e.Err, remutex.ErrBusy) {
 			span.SetStatus(codes.Error, e.Err.Error())
 		}

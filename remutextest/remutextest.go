@@ -47,7 +47,7 @@ func Rival(t testing.TB, c *remutex.Client, opts ...remutex.Option) *remutex.Cli
 	return start(t, p.server, slices.Concat(p.opts, opts))
 }
 
-// Lose makes the hold on the lock called name lost. When it returns, the contexts
+// Lose makes the hold on the lock called name lost, or all its readers or permits. When it returns, the contexts
 // of the holder and of its borrowers have ended with [remutex.ErrLost], in c and
 // in its rivals, and another client can take the lock. A detached hold's ticket
 // is of no use any more. The name is under the prefix of c.
@@ -114,14 +114,22 @@ func VerifyNoneHeld(t testing.TB, c *remutex.Client) {
 			t.Fatalf("remutextest.VerifyNoneHeld: %v", err)
 		}
 		line := fmt.Sprintf("%q", lock.Name)
-		if lock.Count == 0 {
-			if server.HGet(lock.Name, "ticket") == "" {
-				continue
-			}
+		notes := []string{lock.Note}
+		switch inUse := slices.DeleteFunc(lock.Holders(), func(h remutex.HolderInfo) bool { return h.Released }); {
+		case lock.Detached:
 			line += ", detached"
+		case lock.Count == 0, lock.Kind != remutex.KindMutex && len(inUse) == 0:
+			continue
+		case lock.Kind != remutex.KindMutex:
+			line += fmt.Sprintf(", as a %s", lock.Kind)
+			for _, holder := range inUse {
+				notes = append(notes, holder.Note)
+			}
 		}
-		if lock.Note != "" {
-			line += fmt.Sprintf(", with the note %q", lock.Note)
+		for _, note := range slices.Compact(slices.Sorted(slices.Values(notes))) {
+			if note != "" {
+				line += fmt.Sprintf(", with the note %q", note)
+			}
 		}
 		held = append(held, line)
 	}

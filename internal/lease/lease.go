@@ -447,6 +447,9 @@ func (l *Lease) MinHoldLeft(now Instant) time.Duration {
 	return max(0, l.granted+l.minHold-now)
 }
 
+// ForgoMinHold is for a lease that is given back unused.
+func (l *Lease) ForgoMinHold() { l.minHold = 0 }
+
 // LimitLeft returns for how long the hold may still go on, or zero if it has no limit.
 func (l *Lease) LimitLeft(now Instant) time.Duration {
 	if l.limit == 0 {

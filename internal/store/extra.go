@@ -3,11 +3,14 @@ package store
 import (
 	"cmp"
 	"fmt"
+
+	"github.com/remutex/remutex/internal/ticket"
 )
 
-// Extra is what a lease with a note, a ticket or loans adds to its operations. It is
+// Extra is what a lease with a seat, a note, a ticket or loans adds to its operations. It is
 // never changed once it has been submitted. The secrets are letters and digits.
 type Extra struct {
+	Seat Seat
 	Note string
 
 	// At most one of these is set: the secret with which an Acquire enters another
@@ -25,6 +28,16 @@ type Extra struct {
 	DetachedUntil Instant
 }
 
+// Seat is a lease's part in a lock that it shares with others. The zero Seat has the lock to itself.
+type Seat struct {
+	Kind             string // "reader" or "semaphore"
+	Weight, Capacity int64  // a reader has 1 and 0
+}
+
+// maxCapacity keeps the sums of weights exact in Lua. Cutting both weight and capacity down
+// to it may make a caller wait, but never admits one that does not fit.
+const maxCapacity = 1 << 52
+
 // Joined is what an Acquire with a ticket has found.
 type Joined struct {
 	// For a borrower. Limit is the end of the lender's maximum hold, or zero.
@@ -35,8 +48,8 @@ type Joined struct {
 	Note string
 }
 
-// action returns the function of lua/ticket.lua that op runs, or "" if it runs another script.
-func (op *Op) action() string {
+// ticketAction returns the function of lua/borrow.lua or lua/resume.lua that op runs, if any.
+func (op *Op) ticketAction() string {
 	switch e := op.Extra; {
 	case e == nil:
 	case op.Kind == Acquire && e.Borrows != "":
@@ -53,6 +66,23 @@ func (op *Op) action() string {
 	return ""
 }
 
+var seatActions = [...]string{Acquire: "takeSeat", Renew: "renewSeat", Release: "leaveSeat"}
+
+// script returns the one that op runs for its Extra, and the start of its ARGV[4]; or "" for the plain one.
+func (op *Op) script() (Kind, string) {
+	action, e := op.ticketAction(), op.Extra
+	if e == nil || e.Seat.Kind == "" {
+		return Ticket, action
+	}
+	kind, tag := SharedTicket, ticket.SeatOfSecret(e.Borrows)
+	if action == "" {
+		kind, action, tag = Shared, seatActions[op.Kind], none
+	} else if tag == "" {
+		tag = ticket.SeatOfOwner(e.LockOwner)
+	}
+	return kind, fmt.Sprintf("%s %s %d %d %s", action, e.Seat.Kind, min(e.Seat.Weight, maxCapacity), min(e.Seat.Capacity, maxCapacity), tag)
+}
+
 // withExtra returns op's own argument, given what that would be without its Extra.
 func (r *request) withExtra(op *Op, plain string) string {
 	e := op.Extra
@@ -62,7 +92,7 @@ func (r *request) withExtra(op *Op, plain string) string {
 	if left := min(op.Keep, e.DetachedUntil-r.plan.Sent); op.Kind == Release && e.Detaches != "" && left > 0 {
 		plain += fmt.Sprintf("\n%s %d", e.Detaches, millis(left))
 	}
-	switch op.action() {
+	switch op.ticketAction() {
 	case "borrow":
 		return fmt.Sprintf("%s %d %s", e.Borrows, flag(op.Queue), plain)
 	case "resume":
@@ -70,14 +100,17 @@ func (r *request) withExtra(op *Op, plain string) string {
 	case "renewShared":
 		return fmt.Sprintf("%d %d %s %s\n%s", e.Level, millis(op.Limit), cmp.Or(e.Loans, "-"), e.LockOwner, plain)
 	case "leaveShared":
-		return fmt.Sprintf("%d %d %s", flag(e.Borrows != ""), int64(flag(r.survived(op)))*op.Record.LastFence, plain)
+		return fmt.Sprintf("%d %d %s", flag(e.Borrows != ""), r.lastFenceIfSurvived(op), plain)
+	}
+	if op.Kind == Release && e.Seat.Kind != "" {
+		return fmt.Sprintf("%d %s", r.lastFenceIfSurvived(op), plain)
 	}
 	return plain
 }
 
 // joined reads what follows the fencing tokens in the result of a borrow or a resume.
 func (r *request) joined(op *Op, values reply) *Joined {
-	switch op.action() {
+	switch op.ticketAction() {
 	case "borrow":
 		j := &Joined{LockOwner: values.text(2), Level: int(values.int(3))}
 		if left := values.millis(4); left >= 0 {

@@ -78,6 +78,7 @@ type lane struct {
 	// silentAt is when the lane counts as silent, unless an answer comes; zero if none is awaited.
 	silentAt Instant
 	fresh    bool // the latest request did without the pool
+	gathered bool // its queue waits for the end of a Together
 	timer    *time.Timer
 }
 
@@ -88,6 +89,9 @@ type lanes struct {
 	byKey map[laneKey]*lane
 	count [probes + 1]int // of the lanes of each class
 	idle  chan *lane      // received from by the workers that have nothing to do
+
+	gathering int     // how many calls of Together are running
+	gathered  []*lane // that wait for one of them to end
 }
 
 func (ls *lanes) init() {
@@ -105,8 +109,30 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 		s.lanes.count[key.class]++
 	}
 	l.queue = append(l.queue, op)
-	s.dispatchLocked(l)
+	if s.lanes.gathering == 0 {
+		s.dispatchLocked(l)
+	} else if !l.gathered {
+		l.gathered, s.lanes.gathered = true, append(s.lanes.gathered, l)
+	}
 	op.queued = l.looked
+}
+
+// Together calls f, which must not wait for anything. The operations that it
+// submits for one node go out in one request, unless another call ends meanwhile.
+func (s *Store) Together(f func()) {
+	s.lanes.mu.Lock()
+	s.lanes.gathering++
+	s.lanes.mu.Unlock()
+	defer func() {
+		s.lanes.mu.Lock()
+		defer s.lanes.mu.Unlock()
+		for _, l := range s.lanes.gathered {
+			l.gathered = false
+			s.dispatchLocked(l)
+		}
+		s.lanes.gathering, s.lanes.gathered = s.lanes.gathering-1, nil
+	}()
+	f()
 }
 
 // dispatchLocked sees to it that l's queue leaves: now, when it is full, when a
@@ -179,7 +205,7 @@ func (s *Store) serve(l *lane) {
 	s.lanes.mu.Lock()
 	defer s.lanes.mu.Unlock()
 	l.boarding = false
-	for len(l.queue) > 0 && !l.boarding {
+	for len(l.queue) > 0 && !l.boarding && !l.gathered {
 		t, ops, overdue := l.departLocked(s.Now())
 		s.dispatchLocked(l)
 		s.lanes.mu.Unlock()
@@ -194,7 +220,7 @@ func (s *Store) serve(l *lane) {
 			l.silentAt = 0
 		}
 	}
-	if l.flights--; l.flights == 0 {
+	if l.flights--; l.flights == 0 && len(l.queue) == 0 {
 		delete(s.lanes.byKey, l.laneKey)
 		s.lanes.count[l.class]--
 	}

@@ -31,3 +31,6 @@ func Origin(owner string) (host string, pid int) {
 	pid, _ = strconv.Atoi(parts[len(parts)-3])
 	return strings.Join(parts[:len(parts)-3], ":"), pid
 }
+
+// IsSharedOwner reports whether owner stands for all the seats of a shared lock, and not for a lease.
+func IsSharedOwner(owner string) bool { return !strings.Contains(owner, ":") }

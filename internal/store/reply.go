@@ -223,12 +223,27 @@ func (r *request) succeed(op *Op, values reply) error {
 	case Renew:
 		op.Grant = lease.Grant{Start: r.plan.Sent, Length: op.TTL}
 	case Inspect:
-		op.Holder = &Holder{
-			Owner: values.text(0), Count: int(values.int(1)), Fence: values.int(2), Since: time.UnixMicro(values.int(3)),
-			Left: values.millis(4), Waiters: int(values.int(5)), Revoked: values.int(6) == 1,
-			Note: values.text(7), Borrowers: int(values.int(8)),
-		}
+		op.Holder = decodeHolder(values)
 	default:
 	}
 	return nil
+}
+
+// decodeHolder reads the result of lua/inspect.lua.
+func decodeHolder(values reply) *Holder {
+	h := &Holder{
+		Owner: values.text(0), Count: int(values.int(1)), Fence: values.int(2), Since: time.UnixMicro(values.int(3)),
+		Left: values.millis(4), Waiters: int(values.int(5)), Revoked: values.int(6) == 1,
+		Note: values.text(7), Borrowers: int(values.int(8)), Detached: values.int(9) == 1,
+		Kind: values.text(10), Capacity: values.int(11),
+	}
+	seats := values.list(12)
+	for i := range seats {
+		seat := seats.list(i)
+		h.Seats = append(h.Seats, SeatHolder{
+			Owner: seat.text(0), Weight: seat.int(1), Fence: seat.int(2), Left: seat.millis(3),
+			Kept: seat.text(4) == "k", Revoked: h.Revoked || seat.text(4) == "r", Note: seat.text(5),
+		})
+	}
+	return h
 }

@@ -53,7 +53,7 @@ type shape struct {
 	manyFences bool
 	// ARGV[4] of a release, if another server last confirmed its lease.
 	lastFence int64
-	// ARGV[4] of an operation that lua/unlock.lua or lua/ticket.lua knows by name.
+	// ARGV[4] of an operation that its script knows by name; for a seat, the start of that.
 	action string
 }
 
@@ -141,7 +141,7 @@ func (r *request) group(ops []*Op) {
 		}
 		c.ops = append(c.ops, op)
 	}
-	slices.SortStableFunc(r.calls, func(a, b *call) int { return cmp.Compare(a.kind, b.kind) })
+	slices.SortStableFunc(r.calls, func(a, b *call) int { return cmp.Compare(a.ops[0].Kind, b.ops[0].Kind) })
 }
 
 func (r *request) ledgerOf(c *call) string {
@@ -164,25 +164,27 @@ func (r *request) shapeOf(op *Op) shape {
 	if r.sharded {
 		sh.slot = slotOf(op.Key)
 	}
-	switch {
+	switch script, action := op.script(); {
 	case op.onlyChecks():
 		sh.kind, sh.ms = Check, int64(flag(r.wait != nil && r.class == probes))
-	case op.action() != "":
-		if sh.kind, sh.action = Ticket, op.action(); op.Kind == Release {
-			sh.ms = millis(op.Keep)
+		return sh
+	case action != "":
+		if sh.kind, sh.action = script, action; op.Kind == Renew && script != Ticket {
+			sh.ms = millis(r.plan.Expiry(op.TTL)) // a seat's expiry never comes sooner, so its minimum hold is safe
 		}
-	case op.Kind == Acquire && op.Queue:
+	case op.Unlocks:
+		sh.kind, sh.action = Release, "nested"
+	case op.Kind == Release:
+		sh.lastFence = r.lastFenceIfSurvived(op)
+	}
+	if op.Kind == Release {
+		sh.ms = millis(op.Keep)
+	} else if op.Kind == Acquire && op.Queue && sh.kind != Ticket {
 		sh.ttl, sh.manyFences = millis(op.TTL), op.ManyFences
 		// A message cannot prove that replicas have a grant, and a hand-over does
 		// not start a minimum hold. Without sent, it only wakes the waiter.
 		if r.plan.Replicas == 0 && op.Keep == 0 {
 			sh.sent = r.plan.Sent
-		}
-	case op.Unlocks:
-		sh.kind, sh.action = Release, "nested"
-	case op.Kind == Release:
-		if sh.ms = millis(op.Keep); r.survived(op) {
-			sh.lastFence = op.Record.LastFence
 		}
 	}
 	return sh
@@ -191,6 +193,8 @@ func (r *request) shapeOf(op *Op) shape {
 // detail is ARGV[4].
 func (sh shape) detail() string {
 	switch {
+	case sh.kind == Shared || sh.kind == SharedTicket:
+		return sh.action + " " + string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent)))
 	case sh.ttl != 0:
 		return string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent), int64(flag(sh.manyFences))))
 	case sh.action != "":
@@ -217,6 +221,10 @@ func (r *request) argOf(op *Op) string {
 // survived reports whether op's lease was last confirmed before this server took over its node.
 func (r *request) survived(op *Op) bool {
 	return op.Record.Confirmed != 0 && op.Record.Confirmed < r.met && r.Run != ""
+}
+
+func (r *request) lastFenceIfSurvived(op *Op) int64 {
+	return int64(flag(r.survived(op))) * op.Record.LastFence
 }
 
 // exec sends r, and leaves each command with its reply or an error.

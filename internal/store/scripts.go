@@ -15,19 +15,25 @@ type Script struct{ Source, SHA string }
 
 // scriptFiles has the files under lua/ that make up each script, each after those whose names it uses.
 var scriptFiles = [kinds]string{
-	Acquire:     onLocks + "lib/fence lib/queue acquire",
-	Renew:       onLocks + "lib/restore renew reenter hold",
-	Release:     "release_plain " + onLocks + "lib/fence lib/queue lib/restore renew reenter release unlock",
-	Ticket:      onLocks + "lib/fence lib/queue lib/restore lib/group lib/members renew reenter release borrow resume ticket",
-	Revoke:      onLocks + "lib/fence lib/queue lib/group revoke",
-	Inspect:     "lib/base lib/clock lib/batch lib/group inspect",
-	Check:       "lib/base lib/clock lib/server lib/ledger check",
-	surveyKind:  "lib/base lib/clock survey",
-	scanKind:    "lib/base scan",
-	explainKind: "lib/explain",
+	Acquire:      onLine + "lib/contend acquire",
+	Renew:        onLocks + "lib/restore renew reenter hold",
+	Release:      "release_plain " + onLine + "lib/restore renew reenter release unlock",
+	Ticket:       onLine + "lib/contend lib/heard lib/restore renew reenter release lib/group lib/members borrow resume ticket",
+	Shared:       onSeats + "lib/contend lib/restore share shared",
+	SharedTicket: onSeats + "lib/contend lib/restore share lib/group lib/seat_members borrow shared_ticket",
+	Revoke:       onSeats + "lib/group revoke",
+	Inspect:      "lib/base lib/clock lib/batch lib/group lib/seat inspect",
+	Check:        "lib/base lib/clock lib/server lib/ledger check",
+	surveyKind:   "lib/base lib/clock survey",
+	scanKind:     "lib/base scan",
+	explainKind:  "lib/explain",
 }
 
-const onLocks = "lib/base lib/clock lib/server lib/ledger lib/guard lib/batch "
+const (
+	onLocks = "lib/base lib/clock lib/server lib/ledger lib/guard lib/batch "
+	onLine  = onLocks + "lib/fence lib/queue "
+	onSeats = onLine + "lib/heard lib/seat lib/seats lib/admit "
+)
 
 // LoadScripts joins the files into scripts. It panics if one is missing.
 func LoadScripts(files fs.FS) *Scripts {

@@ -27,7 +27,11 @@ const (
 	Release Kind = iota
 	Renew
 	Acquire
-	Ticket // only names a script, which the three above run if their Extra has a ticket or loans
+	// These only name scripts, which the three above run if their Extra has a ticket or loans, a Seat, or both.
+	Ticket
+	Shared
+	SharedTicket
+
 	Revoke
 	Inspect
 	Check // of the server, and of the ledger that Key belongs to
@@ -127,6 +131,20 @@ type Holder struct {
 	Revoked        bool
 	Note           string
 	Borrowers      int // that have entered through Redis
+	Detached       bool
+
+	// Of a shared lock. Kind is that of its seats.
+	Kind     string
+	Capacity int64
+	Seats    []SeatHolder
+}
+
+// SeatHolder describes one lease in a shared lock.
+type SeatHolder struct {
+	Owner, Note   string
+	Weight, Fence int64
+	Left          time.Duration
+	Kept, Revoked bool
 }
 
 // Store sends operations to one Redis deployment.

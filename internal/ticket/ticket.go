@@ -37,6 +37,41 @@ type Ticket string
 // NewSecret returns 130 random bits.
 func NewSecret() string { return rand.Text()[:secretLen] }
 
+// The secret of a loan starts with a letter for what it lends. That of a reader or a permit
+// goes on with 11 characters that name its seat in the lock, and has 70 random bits after those.
+const (
+	Writer = 'W'
+	Reader = 'R'
+	Permit = 'P'
+	// Covered is for a reader inside a write hold. The rest of its secret is that hold's.
+	Covered = 'C'
+
+	seatLen = 11
+)
+
+// NewLoan returns the secret of a loan. lockOwner is the owner id of the lease that took the lock or the seat.
+func NewLoan(lends byte, lockOwner string) string {
+	start := string(lends)
+	if lends != Writer {
+		start += SeatOfOwner(lockOwner)
+	}
+	return start + NewSecret()[len(start):]
+}
+
+// ForReading returns the secret with which only readers enter the write hold that has this one.
+func ForReading(secret string) string { return string(Covered) + secret[1:] }
+
+// SeatOfOwner returns what the secrets of that lease's seat have in common.
+func SeatOfOwner(owner string) string { return hash(owner, seatLen) }
+
+// SeatOfSecret returns the same from one of those secrets, or "" from "".
+func SeatOfSecret(secret string) string {
+	if secret == "" {
+		return ""
+	}
+	return secret[1 : 1+seatLen]
+}
+
 // Parse returns the empty Ticket unless text is one of this kind. Space around it is ignored.
 func Parse(text string, kind Kind) Ticket {
 	if len(text) > 2*MaxLocks*entryLen {
@@ -82,7 +117,9 @@ func (t Ticket) find(tag string) string {
 	return ""
 }
 
-func tag(key string) string {
-	sum := sha256.Sum256([]byte(key))
-	return base32.StdEncoding.EncodeToString(sum[:tagLen*5/8])
+func tag(key string) string { return hash(key, tagLen) }
+
+func hash(text string, length int) string {
+	sum := sha256.Sum256([]byte(text))
+	return base32.StdEncoding.EncodeToString(sum[:10])[:length]
 }

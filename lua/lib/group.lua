@@ -9,7 +9,7 @@
 --                WithMaxHold, or 0. For level and loans, see borrow.lua; seq numbers their changes
 --
 -- Uses: format match
--- Defines: parseGroup formatGroup
+-- Defines: parseGroup formatGroup endOfGroup memberOf
 
 -- parseGroup returns the members that are live at the time `at`, with the first line's
 -- values as fields; or nothing if the text is not about owner.
@@ -34,5 +34,19 @@ local function formatGroup(group)
     text = text .. format('\n%d %d %s %d %d %d %s %s', m.expires, m.renewed, m.run, m.limit, m.level, m.seq, m.loans, m.owner)
   end
   return text
+end
+
+-- endOfGroup returns until when the group keeps others out.
+local function endOfGroup(group)
+  local ends = group.keepUntil
+  for _, member in ipairs(group) do ends = math.max(ends, member.expires) end
+  return ends
+end
+
+-- memberOf returns the member with this owner id, and its index.
+local function memberOf(group, owner)
+  for i, member in ipairs(group or {}) do
+    if member.owner == owner then return member, i end
+  end
 end
 

@@ -4,8 +4,8 @@
 -- evicted, the ledger has a copy of the list: the member that put the hash back would not
 -- know of the others, and its unlock would free the lock under them.
 --
--- Uses: call try match unpack int now ledger guarded guardOf expire restore parseGroup formatGroup
--- Defines: readGroup writeGroup dissolveGroup memberOf
+-- Uses: call try match unpack int now ledger guarded guardOf expire restore parseGroup formatGroup endOfGroup setCount release
+-- Defines: readGroup writeGroup dissolveGroup renewOwner restoreOwner releaseOwner releaseGroup takeExpiry
 
 -- readGroup returns the lock's group, if it has one, and its fields owner, count and revoked.
 local function readGroup(key)
@@ -27,8 +27,7 @@ end
 
 -- writeGroup stores a group that has at least one member.
 local function writeGroup(key, group, revoked)
-  local ends, text = group.keepUntil, formatGroup(group)
-  for _, member in ipairs(group) do ends = math.max(ends, member.expires) end
+  local ends, text = endOfGroup(group), formatGroup(group)
   expire(key, revoked and '' or group.owner, int(math.ceil((ends - now) / 1000)))
   call('HSET', key, 'members', text)
   -- It starts with an expiry, so that it is swept like a guard.
@@ -40,10 +39,22 @@ local function dissolveGroup(key)
   if ledger then call('HDEL', ledger, 'members:' .. key) end
 end
 
--- memberOf returns the member with this owner id, and its index.
-local function memberOf(group, owner)
-  for i, member in ipairs(group or {}) do
-    if member.owner == owner then return member, i end
-  end
+-- These three act on the lease that took the lock, as if it had no borrowers.
+local renewOwner, restoreOwner, releaseOwner = setCount, restore, release
+
+-- releaseGroup follows the last member's leaving.
+local function releaseGroup(key, owner, keep)
+  dissolveGroup(key)
+  return release(key, owner, keep, '')
+end
+
+-- takeExpiry returns the ms left of a lock that has no group. If they are those of a minimum
+-- or detached hold, the lock counts as held again, and the caller must remember them.
+local function takeExpiry(key)
+  local left, count, spare = call('PTTL', key), unpack(call('HMGET', key, 'count', 'spare'))
+  if count ~= '0' then return left end
+  call('HDEL', key, 'spare')
+  call('HSET', key, 'count', '1')
+  return math.max(0, left - (spare or 0))
 end
 

@@ -3,7 +3,7 @@
 -- It is a doubly linked ring, so that joining, leaving and being served cost
 -- the same however long it is. For each waiter's owner id W:
 --   next:W, prev:W  its neighbours; the id '' is both ends of the line. Those who
---                   wait for a loan have a line of their own, whose ends are '#' .. secret
+--                   wait for a loan have a line of their own, whose ends start with '#'
 --   wait:W          "asked ttl sent many": when its latest request ran, and that
 --                   request's detail (see acquire.lua)
 -- Results
@@ -13,7 +13,7 @@
 --
 -- Uses: call try format match unpack int PLACE_MS now lacksPubSub replicated closedToCaller
 --   ledger closedUntil expire remove lastFenceText takeFences
--- Defines: leaveLine liveAfter joinLine channelOf handOver spareLine
+-- Defines: leaveLine liveAfter joinLine channelOf wakeFirst handOver spareLine
 
 local function leaveLine(key, waiter)
   local before, after = unpack(call('HMGET', key, 'prev:' .. waiter, 'next:' .. waiter))
@@ -53,6 +53,11 @@ end
 -- refused; waiters then poll.
 local function channelOf(waiter)
   return match(ledger, '^(.*)remutex%-ledger:') .. 'wake:' .. match(waiter, '^(.*):')
+end
+
+local function wakeFirst(key, line)
+  local first = ledger and liveAfter(key, line, line, 100)
+  if first then try('PUBLISH', channelOf(first), first) end
 end
 
 -- handOver ends the hold whose greatest fencing token is since. The lock goes to

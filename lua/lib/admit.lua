@@ -1,0 +1,80 @@
+-- admit.lua: give seats to those who wait for a shared lock, strictly in order.
+--
+-- They wait in the same line as writers. Their place there is "asked ttl 0 0 sent kind
+-- weight capacity". A writer that unlocks reads only its start, and so wakes the first of them to a lock
+-- of its own. That one's next request makes the lock a shared one, and admits those behind it.
+--
+-- Uses: call try format match unpack now replicated closedToCaller ledger closedUntil lastFenceText takeFences
+--   leaveLine channelOf handOver firstInLine PLACE_MS HELD parseShared seatsIn placeSeat dropSeat storeShared rebuildShared
+-- Defines: fits grantSeat settle readShared
+
+-- fits reports whether a caller may have a seat now. Each goes by its own capacity; a reader's is 0.
+local function fits(lock, kind, weight, capacity)
+  if lock.used == 0 then return true end
+  return lock.kind == kind and not lock.revoked and (capacity == '0' or lock.used + weight <= tonumber(capacity))
+end
+
+local function grantSeat(lock, id, kind, weight, capacity, ms, ring)
+  lock.since, lock.capacity = takeFences(0), capacity
+  if lock.used == 0 then
+    if lock.revoked then call('HDEL', lock.key, 'revoked') end
+    lock.kind, lock.owner, lock.revoked = kind, kind .. '@' .. lastFenceText, nil
+  end
+  local seat = {id = id, weight = weight, fence = lock.since, state = HELD, tag = '-'}
+  placeSeat(lock, seat, ms, ring)
+  return seat
+end
+
+-- settle follows every change. It admits those that fit, and stores the lock, or ends it if
+-- it has no seats. It returns the ms after which the first waiter will count as killed, if it may.
+local function settle(lock, caller)
+  local key, spare, first, unheardFor = lock.key, 0
+  while ledger and closedUntil <= now and closedToCaller == '0' do
+    first, unheardFor = firstInLine(key, '', caller)
+    if not first then break end
+    local asked, ttl, sent, kind, weight, capacity = match(call('HGET', key, 'wait:' .. first), '^(%d+) (%d+) 0 0 (%d+) (%a+) (%d+) (%d+)')
+    if not kind then break end -- a writer
+    if not fits(lock, kind, tonumber(weight), capacity) then
+      spare = PLACE_MS -- if the seats expire instead of being released, the line must keep its order
+      break
+    end
+    leaveLine(key, first)
+    -- As in handOver, a waiter that may be dead gets a short lease, which it must extend.
+    local lease = math.min(tonumber(ttl), unheardFor or 9900)
+    grantSeat(lock, first, kind, tonumber(weight), capacity, lease, not unheardFor and tostring(lease) or nil)
+    if sent == '0' or replicated == '1' or unheardFor then
+      try('PUBLISH', channelOf(first), first)
+    elseif first ~= caller then
+      try('PUBLISH', channelOf(first), format('%s %s %d %d %s %s', first, sent, now - asked, lease, lastFenceText, lastFenceText))
+    end
+  end
+  if lock.used > 0 then
+    storeShared(lock, spare)
+    return unheardFor
+  end
+  call('HDEL', key, 'seats')
+  handOver(key, lock.since)
+end
+
+-- readShared returns the lock without its expired seats, if it is a shared one. If not, it
+-- returns nil and the fields owner, count, since and revoked.
+local function readShared(key, caller)
+  local owner, count, since, revoked, text = unpack(try('HMGET', key, 'owner', 'count', 'since', 'revoked', 'seats'))
+  local lock = parseShared(key, text, owner)
+  if lock then
+    lock.used, lock.since, lock.revoked = tonumber(count), tonumber(since), revoked
+    if lock.soonest > now then return lock end
+    for _, ring in ipairs(lock.rings) do
+      for seat in seatsIn(key, ring) do
+        if seat.expires > now then break end
+        dropSeat(lock, seat)
+      end
+    end
+  else
+    lock = not owner and rebuildShared(key)
+    if not lock then return nil, owner, count, since, revoked end
+  end
+  settle(lock, caller)
+  return readShared(key, caller)
+end
+

@@ -1,0 +1,9 @@
+-- shared.lua: the script of readers and permits.
+--
+-- Arguments and results
+--   those of share.lua
+--
+-- Uses: forEachLock mark longestTTL action takeSeat renewSeat leaveSeat
+
+local operations = {takeSeat = takeSeat, renewSeat = renewSeat, leaveSeat = leaveSeat}
+return forEachLock(operations[action], function() return 0, mark, longestTTL end)
