@@ -7,6 +7,7 @@ import "cmp"
 const (
 	AskEvery   = askEvery
 	FirstPause = firstPause
+	MaxPlaces  = maxPlaces
 	ListPage   = listPage
 )
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -140,5 +141,31 @@ func TestAnRWMutexAgreesWithItsModels(t *testing.T) {
 		}
 		leave := func(weight int64) { map[bool]func(){true: model.RUnlock, false: model.Unlock}[weight == 1]() }
 		compare(w, seed, []int64{1, 1, modelCapacity}, acquire, enter, leave)
+	})
+}
+
+func TestCallersPastTheLimitOfPlacesKeepTheirOrder(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		s := w.Process().Semaphore("n", 1)
+		first, err := s.Acquire(ctx, 1)
+		w.OK(err)
+		var order []int
+		var calls []<-chan error
+		waiting, giveUp := context.WithCancel(ctx)
+		for i := range MaxPlaces + 10 {
+			from := map[bool]context.Context{true: waiting, false: ctx}[i%MaxPlaces == 5]
+			calls = append(calls, Async(func() error {
+				return s.Do(from, 1, func(context.Context) error { order = append(order, i); return nil })
+			}))
+			synctest.Wait()
+		}
+		w.AwaitWaiters("n", MaxPlaces)
+		giveUp()
+		synctest.Wait()
+		w.OK(first.Release())
+		for i, done := range calls {
+			w.That((<-done == nil) == (i%MaxPlaces != 5), "call %d has the wrong result", i)
+		}
+		w.That(len(order) == MaxPlaces+8 && slices.IsSorted(order), "got %v", order)
 	})
 }

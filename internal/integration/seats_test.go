@@ -1,0 +1,242 @@
+package integration
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	. "github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/store"
+	. "github.com/remutex/remutex/internal/testworld"
+)
+
+// sharedKinds has a way to wait for each kind of seat in the lock called "n". Three of them fit.
+var sharedKinds = map[string]func(*World, Process) *pending{
+	"reader": func(w *World, p Process) *pending { return ask(w, reader(p)) },
+	"permit": func(w *World, p Process) *pending { return askFor(w, p.Semaphore("n", 6), 2) },
+}
+
+func eachSharedKind(t *testing.T, test func(t *testing.T, seat func(*World, Process) *pending)) {
+	t.Parallel()
+	for name, seat := range sharedKinds {
+		t.Run(name, func(t *testing.T) { test(t, seat) })
+	}
+}
+
+func seatsInLedger(w *World) (n int) {
+	for _, field := range w.Admin.HKeys(ctx, testLedger).Val() {
+		if strings.HasPrefix(field, "seat:") || strings.HasPrefix(field, "members:") || strings.HasPrefix(field, "guard:") {
+			n++
+		}
+	}
+	return n
+}
+
+func TestNoRequestOfASeatDoesHarmIfItIsLostOrRunsAgain(t *testing.T) {
+	eachSharedKind(t, func(t *testing.T, seat func(*World, Process) *pending) {
+		for _, stage := range []Stage{Request, Reply} {
+			InFakeTime(t, func(w *World) {
+				p, q := w.Process(WithTTL(time.Second)), w.Process()
+				w.OK(seat(w, p).await(w).Release()) // so that no cut hits a NOSCRIPT
+				p.Link.Forget()
+				stays := seat(w, q).await(w)
+				alone := inspect(w, q).Count
+				p.Link.Tap(store.Shared, stage).Cut()
+				h := seat(w, p).await(w)
+				p.Link.Tap(store.Shared, stage).Cut()
+				time.Sleep(2 * time.Second)
+				requests := p.Link.Sent(store.Shared)
+				for _, request := range requests {
+					w.Replay(request)
+				}
+				Equal(w, inspect(w, q).Count, 2*alone)
+
+				p.Link.Forget()
+				p.Link.Tap(store.Shared, stage).Cut()
+				w.OK(h.Release())
+				renewal := requests[len(requests)-1]
+				for _, request := range append(p.Link.Sent(store.Shared), renewal) {
+					w.Replay(request)
+				}
+				Equal(w, inspect(w, q).Count, alone)
+				w.OK(stays.Release())
+			})
+		}
+	})
+}
+
+func TestAWritersRenewalThatRunsAfterItsDowngradeCostsNothing(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		rw := p.RWMutex("n")
+		rw.Lock()
+		rw.RLock()
+		late := p.Link.Tap(store.Renew, Request)
+		<-late.Caught
+		rw.Unlock()
+		Equal(w, inspect(w, p).Kind, KindReader)
+		late.Pass()
+		time.Sleep(time.Second)
+		w.OK(rw.Reader().UnlockContext(ctx))
+	})
+}
+
+func TestSeatsOutliveEvictions(t *testing.T) {
+	eachSharedKind(t, func(t *testing.T, seat func(*World, Process) *pending) {
+		OnServer(t, func(w *World) {
+			rival := w.Process()
+			var holds []*Hold
+			for range 3 {
+				holds = append(holds, seat(w, w.Process()).await(w))
+			}
+			each := inspect(w, rival).Count / 3
+			for i, h := range holds {
+				evict(w, "remutex:n")
+				w.Busy(rival.Mutex("n"))
+				lacks(w, ctx, rival.Semaphore("n", 6), int64(2*i+1))
+				Equal(w, inspect(w, rival).Count, each*(3-i))
+				w.OK(h.Release())
+			}
+			w.Free(rival.Mutex("n"))
+			Equal(w, seatsInLedger(w), 0)
+		}, "--maxmemory-policy", "volatile-lru")
+	})
+}
+
+func TestEvictionsDoNotKeepTheSeatOfACrashedHolder(t *testing.T) {
+	OnServer(t, func(w *World) {
+		crashes, p := w.Process(WithTTL(time.Second)), w.Process(WithTTL(time.Second))
+		s := p.Semaphore("n", 2)
+		permits(w, ctx, crashes.Semaphore("n", 2), 1)
+		stays := permits(w, ctx, s, 1)
+		w.OK(crashes.Crash())
+		w.Eventually("the crashed permit to go", func() bool {
+			w.Admin.Del(ctx, "remutex:n") // to the scripts, the same as an eviction
+			h, err := s.TryAcquire(ctx, 1)
+			return err == nil && h.Release() == nil
+		})
+		w.OK(stays.Release())
+	}, "--maxmemory-policy", "volatile-lru")
+}
+
+func TestALentPermitOutlivesAnEviction(t *testing.T) {
+	OnServer(t, func(w *World) {
+		p, q := w.Process(), w.Process()
+		far := q.Semaphore("n", 2)
+		lender := permits(w, ctx, p.Semaphore("n", 2), 2)
+		lent := lend(w, p, lender.Share(ctx), q)
+		evict(w, "remutex:n")
+		borrower := permits(w, lent, far, 1)
+		evict(w, "remutex:n")
+		lacks(w, lent, far, 1)
+		w.OK(lender.Release())
+		evict(w, "remutex:n")
+		lacks(w, ctx, far, 1)
+		w.OK(errors.Join(borrower.Release(), permits(w, ctx, far, 2).Release()))
+		Equal(w, seatsInLedger(w), 0)
+	}, "--maxmemory-policy", "volatile-lru")
+}
+
+func TestAFullServerRenewsAndReleasesSeats(t *testing.T) {
+	eachSharedKind(t, func(t *testing.T, seat func(*World, Process) *pending) {
+		OnServer(t, func(w *World) {
+			p := w.Process(WithTTL(time.Second))
+			one, other := seat(w, p).await(w), seat(w, w.Process()).await(w)
+			w.OK(w.Admin.ConfigSet(ctx, "maxmemory", "1").Err())
+			field := "seat:" + one.Owner()
+			before := w.Field("n", field)
+			w.Eventually("a renewal", func() bool { return w.Field("n", field) != before })
+			w.OK(errors.Join(one.Release(), other.Release()))
+			Equal(w, w.Exists("n"), false)
+		})
+	})
+}
+
+func TestRelease1TakesTurnsWithReadersAndPermits(t *testing.T) {
+	eachSharedKind(t, func(t *testing.T, seat func(*World, Process) *pending) {
+		OnServer(t, func(w *World) {
+			old, p, q := &release1{World: w}, w.Process(), w.Process()
+			w.Eventually("the server to open", func() bool { return old.acquire("warm-up", "old:1:CLIENT:0") == release1Granted })
+
+			// It waits for all of them, and they for it.
+			owner := old.newOwner()
+			first, second := seat(w, p).await(w), seat(w, q).await(w)
+			Equal(w, old.acquire("n", owner), release1Busy)
+			afterATurn()
+			behind := []*pending{seat(w, p), seat(w, q)}
+			w.AwaitWaiters("n", 3)
+			w.OK(first.Release())
+			Equal(w, old.acquire("n", owner), release1Busy)
+			w.OK(second.Release())
+			Equal(w, old.acquire("n", owner), release1Granted)
+			info := inspect(w, p)
+			w.That(info.Kind == KindMutex && info.Fence > second.Fence(), "got %+v", info)
+			behind[0].stillWaits(w)
+			behind[1].stillWaits(w)
+
+			// It hands the lock to one of them, which lets the other in.
+			Equal(w, old.call("release", "n", owner, 0, ""), release1Granted)
+			first, second = behind[0].await(w), behind[1].await(w)
+			w.That(min(first.Fence(), second.Fence()) > info.Fence, "the token went back")
+
+			// It revokes them all.
+			owner = old.newOwner()
+			Equal(w, old.acquire("n", owner), release1Busy)
+			Equal(w, old.call("revoke", "n", inspect(w, p).Owner, 0, ""), release1Granted)
+			w.Is(first.Release(), ErrLost)
+			Equal(w, old.acquire("n", owner), release1Busy)
+			w.Is(second.Release(), ErrLost)
+			Equal(w, old.acquire("n", owner), release1Granted)
+			Equal(w, fmt.Sprint(slices.Sorted(slices.Values(w.Admin.HKeys(ctx, "remutex:n").Val()))), "[count fence owner since]")
+		}, "--maxmemory-policy", "volatile-lru")
+	})
+}
+
+func TestRelease1WaitsForADoAll(t *testing.T) {
+	OnServer(t, func(w *World) {
+		old, p := &release1{World: w}, w.Process()
+		w.Eventually("the server to open", func() bool { return old.acquire("warm-up", "old:1:CLIENT:0") == release1Granted })
+		holder, waiter := old.newOwner(), old.newOwner()
+		Equal(w, old.acquire("n", holder), release1Granted)
+		done := Async(func() error { return DoAll(w.Patiently(), mutexes(p, "na"), idle) })
+		w.AwaitWaiters("n", 1)
+		Equal(w, old.acquire("a", waiter), release1Busy)
+		Equal(w, old.call("release", "n", holder, 0, ""), release1Granted)
+		w.OK(<-done)
+		Equal(w, old.acquire("a", waiter), release1Granted)
+	})
+}
+
+func TestTheCommandsOfAPermitDoNotGrowWithTheNumberHeld(t *testing.T) {
+	OnServer(t, func(w *World) {
+		p := w.Process(WithTTL(time.Hour))
+		commands := func() int {
+			n, _ := strconv.Atoi(w.Server.Info("stats", "total_commands_processed"))
+			return n
+		}
+		var held []*Hold
+		// The least of several, since the holders' checks count too. Every other permit has a longer lease.
+		cost := func(n int) (least int) {
+			semaphores := []*Semaphore{p.Semaphore("n", 1000), p.Semaphore("n", 1000, WithTTL(2*time.Hour))}
+			for len(held) < n {
+				held = append(held, permits(w, ctx, semaphores[len(held)%2], 1))
+			}
+			least = 1 << 30
+			for i := range 5 {
+				before := commands()
+				w.OK(held[2*i].Release())
+				held[2*i] = permits(w, ctx, semaphores[0], 1)
+				least = min(least, commands()-before)
+			}
+			return least
+		}
+		Equal(w, cost(10), cost(500))
+		for _, h := range held {
+			w.OK(h.Release())
+		}
+	})
+}
