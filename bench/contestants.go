@@ -40,6 +40,10 @@ type client struct {
 	// with runs inside under the lock called name.
 	with  func(name string, inside func()) error
 	close func()
+
+	// The same for a reader, for one of a semaphore's permits, and for several locks. They may be nil.
+	read, permit func(name string, inside func()) error
+	all          func(names []string, inside func()) error
 }
 
 type contestant struct {
@@ -76,7 +80,7 @@ func lockContext(ctx context.Context, mu *remutex.Mutex, inside func()) error {
 }
 
 func do(ctx context.Context, mu *remutex.Mutex, inside func()) error {
-	return mu.Do(ctx, func(context.Context) error { inside(); return nil })
+	return mu.Do(ctx, runInside(inside))
 }
 
 func tryLock(_ context.Context, mu *remutex.Mutex, inside func()) error {
@@ -111,6 +115,17 @@ func ours(call style) contestant {
 		return client{
 			with:  func(name string, inside func()) error { return call(ctx, locks.Mutex(name), inside) },
 			close: func() { cancel(); _, _ = locks.Close(), rdb.Close() },
+			read:  func(name string, inside func()) error { return call(ctx, locks.RWMutex(name).Reader(), inside) },
+			permit: func(name string, inside func()) error {
+				return locks.Semaphore(name, permits).Do(ctx, 1, runInside(inside))
+			},
+			all: func(names []string, inside func()) error {
+				mutexes := make([]*remutex.Mutex, len(names))
+				for i, name := range names {
+					mutexes[i] = locks.Mutex(name)
+				}
+				return remutex.DoAll(ctx, mutexes, runInside(inside))
+			},
 		}, err
 	}}
 }
@@ -146,14 +161,25 @@ func connectRedislock(pipelining *redis.AutoPipelineOptions) func(target) (clien
 		// Without a deadline of the caller's, each Obtain would make one.
 		ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
 		options := &redislock.Options{RetryStrategy: redislock.LinearBackoff(peerRetry)}
-		return client{close: func() { cancel(); _ = rdb.Close() }, with: func(name string, inside func()) error {
+		c := client{close: func() { cancel(); _ = rdb.Close() }, with: func(name string, inside func()) error {
 			lock, err := locks.Obtain(ctx, name, peerTTL, options)
 			if err != nil {
 				return err
 			}
 			inside()
 			return lock.Release(ctx)
-		}}, nil
+		}}
+		if !t.cluster { // there its keys would have to share a slot
+			c.all = func(names []string, inside func()) error {
+				lock, err := locks.ObtainMulti(ctx, names, peerTTL, options)
+				if err != nil {
+					return err
+				}
+				inside()
+				return lock.Release(ctx)
+			}
+		}
+		return c, nil
 	}
 }
 

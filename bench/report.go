@@ -49,6 +49,9 @@ func (r row) figure(of result) string {
 	if r.handOver {
 		return fmt.Sprintf("%.2f ms", 1000/of.rate())
 	}
+	if busy := medianOf(len(of.scores), func(i int) float64 { return of.scores[i].busy }); busy > 0 {
+		return fmt.Sprintf("%.0f/s, %.0f%% busy", of.rate(), 100*busy)
+	}
 	return fmt.Sprintf("%.0f/s", of.rate())
 }
 
@@ -64,7 +67,9 @@ func printTable(rows []row) {
 	for _, r := range rows {
 		ratio, best := r.ratio()
 		var waits string
-		if r.oneName {
+		if r.instead != nil && r.ours.wait() > 0 {
+			waits = r.ours.wait().Round(time.Millisecond).String() // a peer that starves its callers has hardly any that count
+		} else if r.oneName {
 			ours, theirs := r.ours.wait(), slices.MinFunc(r.peers, func(a, b result) int { return cmp.Compare(a.wait(), b.wait()) }).wait()
 			waits = fmt.Sprintf("%v against %v: %s shorter",
 				ours.Round(time.Millisecond), theirs.Round(time.Millisecond), times(float64(theirs)/float64(ours)))

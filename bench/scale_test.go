@@ -250,3 +250,46 @@ func BenchmarkPrefixes(b *testing.B) {
 	}
 	b.ReportMetric((liveHeap()-before)/1e6, "MB")
 }
+
+// BenchmarkSeats times a reader and a permit beside so many others, each with a lease of its own.
+// The oldest leaves when a new one comes.
+func BenchmarkSeats(b *testing.B) {
+	ctx := context.Background()
+	for _, kind := range []string{"readers", "permits"} {
+		for _, held := range []int{10, 10_000} {
+			b.Run(fmt.Sprint(held, " ", kind), func(b *testing.B) {
+				const visits = 3000
+				r := rigWith(b)
+				locks := r.client(remutex.WithMaxHold(time.Hour), remutex.WithTTL(time.Hour)) // so that no reader shares a lease
+				acquire := func() *remutex.Hold {
+					var h *remutex.Hold
+					var err error
+					if kind == "readers" {
+						h, err = locks.RWMutex("n").Reader().Acquire(ctx)
+					} else {
+						h, err = locks.Semaphore("n", 20_000).Acquire(ctx, 1)
+					}
+					if err != nil {
+						b.Fatal(err)
+					}
+					return h
+				}
+				var holds []*remutex.Hold
+				for range held {
+					holds = append(holds, acquire())
+				}
+				_, before := r.scripts()
+				start := time.Now()
+				for i := range visits {
+					if err := holds[i%held].Release(); err != nil {
+						b.Fatal(err)
+					}
+					holds[i%held] = acquire()
+				}
+				b.ReportMetric(float64(time.Since(start).Nanoseconds())/visits, "ns/op")
+				_, after := r.scripts()
+				b.ReportMetric((after-before)/visits, "in-scripts-µs")
+			})
+		}
+	}
+}

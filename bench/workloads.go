@@ -22,7 +22,9 @@ type workload struct {
 	handOver            bool // time single hand-overs instead of throughput
 	nameBytes           int
 	style               style // nil for Lock and Unlock
-	headline            bool  // in the chart
+	// instead, if set, replaces the plain lock and unlock; see kinds.go.
+	instead  func(workload, []client, time.Duration) (score, error)
+	headline bool // in the chart
 }
 
 var workloads = []workload{
@@ -33,7 +35,14 @@ var workloads = []workload{
 	{name: "5 x 12, one name, GET and SET inside", clients: 5, goroutines: 12, oneName: true, getAndSet: true, headline: true},
 	{name: "12 clients, one name, +2 ms", on: delayed, clients: 12, goroutines: 1, oneName: true, headline: true},
 	{name: "unlock to a parked waiter's return, +2 ms", on: delayed, clients: 2, goroutines: 1, handOver: true, headline: true},
+	{name: "5 x 12 readers, one name", clients: 5, goroutines: 12, instead: readMostly(0), headline: true},
+	{name: "5 x 12, one name, 1 in 100 writes", clients: 5, goroutines: 12, instead: readMostly(100), headline: true},
 
+	{name: "5 x 12, 5 permits, 1 ms of work", clients: 5, goroutines: 12, instead: usePermits},
+	{name: "1 x 60, 5 permits, 1 ms of work", clients: 1, goroutines: 60, instead: usePermits},
+	{name: "10 names at once, 1 goroutine", clients: 1, goroutines: 1, instead: lockMany},
+	{name: "10 names at once, 1 goroutine, +2 ms", on: delayed, clients: 1, goroutines: 1, instead: lockMany},
+	{name: "10 names at once, 1 goroutine, Cluster", on: cluster, clients: 1, goroutines: 1, instead: lockMany},
 	{name: "LockContext, 1 goroutine", clients: 1, goroutines: 1, style: lockContext},
 	{name: "LockContext, 200 goroutines", clients: 1, goroutines: 200, style: lockContext},
 	{name: "Do, 1 goroutine", clients: 1, goroutines: 1, style: do},
@@ -62,6 +71,7 @@ var workloads = []workload{
 type score struct {
 	perSecond   float64 // holds; for a hand-over, the inverse of its median time
 	longestWait time.Duration
+	busy        float64 // the share of the time in which a semaphore's permits are in use
 }
 
 // runs gives each run names of its own.
@@ -76,7 +86,7 @@ func (w workload) run(c contestant, t target, length time.Duration) (score, erro
 			return score{}, err
 		}
 		defer connected.close()
-		clients = append(clients, connected)
+		clients = append(clients, connected.withFallbacks())
 	}
 	if w.handOver {
 		return timeHandOvers(clients[0], clients[1], length)
@@ -86,6 +96,9 @@ func (w workload) run(c contestant, t target, length time.Duration) (score, erro
 	warmUp.oneName, warmUp.getAndSet = false, false
 	if _, err := warmUp.hammer(clients, t, length/5); err != nil {
 		return score{}, err
+	}
+	if w.instead != nil {
+		return w.instead(w, clients, length)
 	}
 	return w.hammer(clients, t, length)
 }
@@ -147,7 +160,7 @@ func (w workload) hammer(clients []client, t target, length time.Duration) (scor
 	if counted, _ := data.Get(ctx, counter).Int64(); w.getAndSet && counted != total.Load() {
 		errs = append(errs, fmt.Errorf("the counter is %d after %d holds", counted, total.Load()))
 	}
-	return score{float64(inTime.Load()) / elapsed.Seconds(), slices.Max(waits)}, errors.Join(errs...)
+	return score{perSecond: float64(inTime.Load()) / elapsed.Seconds(), longestWait: slices.Max(waits)}, errors.Join(errs...)
 }
 
 func timeHandOvers(holder, waiter client, length time.Duration) (score, error) {

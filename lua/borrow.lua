@@ -64,7 +64,7 @@ do
 
   -- leaveLoanLine does nothing if the key is not a lock's.
   local function leaveLoanLine(key, owner)
-    if try('HEXISTS', key, 'wait:' .. owner) == 1 then leaveLine(key, owner) end
+    if type(try('HGET', key, 'wait:' .. owner)) == 'string' then leaveLine(key, owner) end
   end
 
   -- borrow enters a hold by its ticket.

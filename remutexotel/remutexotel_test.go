@@ -128,3 +128,16 @@ func TestFaultsWithALabel(t *testing.T) {
 		}
 	})
 }
+
+func TestReadersAndPermitsHaveAKind(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := record(t, nil)
+		locks, idle := remutextest.New(t, r.option), func(context.Context) error { return nil }
+		if err := errors.Join(locks.RWMutex("a").Reader().Do(t.Context(), idle), locks.Semaphore("b", 2).Do(t.Context(), 1, idle)); err != nil {
+			t.Fatal(err)
+		}
+		r.expect(t, "remutex.hold.duration{remutex.kind=reader} 1 in 0s", "remutex.hold.duration{remutex.kind=semaphore} 1 in 0s",
+			"remutex.wait.duration{remutex.kind=reader,remutex.outcome=acquired} 1 in 0s",
+			"remutex.wait.duration{remutex.kind=semaphore,remutex.outcome=acquired} 1 in 0s")
+	})
+}

@@ -98,8 +98,8 @@ func Outage(t testing.TB, c *remutex.Client) (end func()) {
 }
 
 // VerifyNoneHeld fails the test if a lock on c's server is still held, by any client
-// and under any prefix, and names each with its key and its note. A detached hold
-// counts. A lock that only [remutex.WithMinHold] keeps taken after its unlock does not.
+// and under any prefix, and names each with its key and its notes. A detached hold
+// counts, as do readers and permits. A lock that only [remutex.WithMinHold] keeps taken after its unlock does not.
 //
 // It looks once, so wait for the goroutines that unlock first. It also works when c is
 // closed or in an [Outage].

@@ -254,3 +254,33 @@ func TestVerifyNoneHeldNamesEachLock(t *testing.T) {
 		check("after Close")
 	})
 }
+
+func TestLoseAndVerifyNoneHeldKnowReadersAndPermits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, c := t.Context(), remutextest.New(t)
+		rival := remutextest.Rival(t, c)
+		permit := func(s *remutex.Semaphore) *remutex.Hold {
+			h, err := s.Acquire(ctx, 1)
+			expect(t, "Acquire", err, nil)
+			return h
+		}
+		expect(t, "Release", permit(c.Semaphore("rate", 2, remutex.WithMinHold(time.Hour))).Release(), nil)
+		holds := []*remutex.Hold{
+			acquire(ctx, t, c.RWMutex("cache").Reader()), acquire(ctx, t, rival.RWMutex("cache").Reader()),
+			permit(c.Semaphore("calls", 2, remutex.WithNote("export"))), permit(rival.Semaphore("calls", 2)),
+		}
+		const want = `remutextest: locks are still held:
+	"remutex:cache", as a reader
+	"remutex:calls", as a semaphore, with the note "export"`
+		if got := failures(t, func(t testing.TB) { remutextest.VerifyNoneHeld(t, c) }); got != want {
+			t.Errorf("it reported:\n%s", got)
+		}
+
+		remutextest.Lose(t, c, "cache")
+		remutextest.Lose(t, c, "calls")
+		for _, h := range holds {
+			expect(t, "a context", context.Cause(h.Context(ctx)), remutex.ErrLost)
+		}
+		remutextest.VerifyNoneHeld(t, c)
+	})
+}

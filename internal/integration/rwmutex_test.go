@@ -257,7 +257,8 @@ func aCrashedReaderIsGoneWithinATTL(w *World) {
 	awaitLine(w, p, 1)
 	w.OK(stays.Release())
 	if info, err := p.Inspect(ctx, "n"); err == nil && info.Kind == KindReader {
-		w.That(info.LeaseLeft <= ttl, "the lock lasts for %v", info.LeaseLeft)
+		const ifAReplicaMayLag = 4 * time.Second
+		w.That(info.LeaseLeft <= ttl || w.Mini == nil && info.LeaseLeft <= ttl+ifAReplicaMayLag, "the lock lasts for %v", info.LeaseLeft)
 	}
 	w.OK(writer.await(w).Release())
 }

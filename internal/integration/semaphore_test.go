@@ -178,7 +178,7 @@ func killedWaitersDoNotKeepASemaphore(w *World) {
 	live := askFor(w, s, 2)
 	awaitLine(w, p, 7)
 	w.OK(killed.Crash())
-	if w.Admin != nil {
+	if w.Mini != nil { // where the time is exact
 		w.AwaitSubscribers(1)
 	}
 	began := time.Now()

@@ -303,6 +303,13 @@ func workOut(w *World, processes ...Process) {
 	for _, done := range waiters {
 		w.OK(<-done)
 	}
+
+	first, last := processes[0], processes[len(processes)-1]
+	lender := permits(w, ctx, first.Semaphore("n", 1), 1)
+	reading := ask(w, reader(last))
+	awaitLine(w, first, 1)
+	borrower := permits(w, lend(w, first, lender.Share(ctx), last), last.Semaphore("n", 1), 1)
+	w.OK(errors.Join(lender.Release(), borrower.Release(), reading.await(w).Release()))
 }
 
 func TestARestrictedUserCanLock(t *testing.T) {
