@@ -19,9 +19,8 @@ const (
 	// askEvery is the longest pause between two requests of a waiter, answered
 	// or not. Its place in line lasts three times as long.
 	askEvery = time.Second
-	// minPoll and maxPoll bound the pauses of a waiter that cannot hear of releases.
-	// After a longer one it would be taken for dead; see lua/lib/heard.lua.
-	minPoll, maxPoll = 4 * time.Millisecond, 800 * time.Millisecond
+	// minPoll is the shortest pause of a waiter that cannot hear of releases.
+	minPoll = 4 * time.Millisecond
 	// trySilence is how long a try waits for an answer.
 	trySilence = 5 * time.Second
 	// tryClosure is the longest closure that a try waits out. A cron job that is
@@ -217,10 +216,8 @@ func (a *acquisition) Receive(op *store.Op) {
 		}
 		// Without pub/sub, the lock may be handed to us unheard, so the waiter polls:
 		// the younger the hold, the sooner. A backoff policy of the user's keeps its pace.
-		if busy && a.inLine && !a.dog.store.Listen(op) {
-			if a.askAt = min(a.askAt, now+maxPoll); a.cfg.backOff == nil && op.HeldFor >= 0 {
-				a.askAt = min(a.askAt, now+max(minPoll, op.HeldFor))
-			}
+		if busy && a.inLine && !a.dog.store.Listen(op) && a.cfg.backOff == nil && op.HeldFor >= 0 {
+			a.askAt = min(a.askAt, now+max(minPoll, op.HeldFor))
 		}
 	}
 }

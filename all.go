@@ -32,7 +32,7 @@ func DoAll(ctx context.Context, locks []*Mutex, fn func(context.Context) error) 
 	}
 	contexts := make([]*holdContext, len(set))
 	for i, c := range set {
-		contexts[i] = newHoldContext(ctx, c.mutex, c.hold, false)
+		contexts[i] = c.mutex.scope(ctx, c.hold)
 		ctx = contexts[i]
 	}
 	defer func() {
@@ -104,25 +104,50 @@ func (s lockSet) takeInOrder(ctx context.Context) (taken int, err error) {
 		case err == nil: // no work has been done, so it can start again
 			_, taken = s.unlock(true), 0
 			continue
-		case ctx.Err() != nil, !errors.Is(err, ErrBusy) && !errors.Is(err, ErrUnavailable):
-			return taken, s[taken].mutex.named(err)
-		}
-		next := &s[taken]
-		if !next.wasHeld() && slices.ContainsFunc(s[taken+1:], claim.wasHeld) {
+		case !errors.Is(err, ErrBusy) && !errors.Is(err, ErrUnavailable), ctx.Err() != nil && errors.Is(err, ctx.Err()):
+			return taken, err
+		case ctx.Err() != nil:
+			return taken, fmt.Errorf("%w: %w", s[taken].mutex.named(err), ctx.Err())
+		case s[taken:].couldDeadlock():
 			if errors.Is(err, ErrBusy) {
-				err = lockError(next.mutex.name(), errOutOfOrder)
+				err = lockError(s[taken].mutex.name(), errOutOfOrder)
 			}
 			return taken, err
 		}
-		if err := next.mutex.admits(ctx); err != nil {
-			return taken, err
-		}
-		*next = next.mutex.claim(ctx, next.mutex.caller(), untilDone)
-		if err := next.complete(ctx); err != nil {
+		if err := s.waitFor(ctx, taken); err != nil {
 			return taken, err
 		}
 		taken++
 	}
+}
+
+// couldDeadlock reports whether the caller would wait for the first lock while it has a later
+// one. Borrowers that wait for each other at a lender of both do keep to the order.
+func (s lockSet) couldDeadlock() bool {
+	firstIsLent := s[0].wasHeld()
+	return slices.ContainsFunc(s[1:], func(c claim) bool {
+		_, inside := c.mutex.client.owners.use(c.mutex.key, c.caller)
+		return inside && c.caller != anyone || !firstIsLent && c.wasHeld()
+	})
+}
+
+// waitFor waits for the lock at i. Those before it do not make the caller one that a Shutdown lets finish.
+func (s lockSet) waitFor(ctx context.Context, i int) error {
+	m := s[i].mutex
+	markUnused := func(unused bool) {
+		for _, c := range s[:i] {
+			if c.arrival != entered {
+				c.hold.unused.Store(unused)
+			}
+		}
+	}
+	markUnused(true)
+	defer markUnused(false)
+	if err := m.admits(ctx); err != nil {
+		return err
+	}
+	s[i] = m.claim(ctx, m.caller(), untilDone)
+	return s[i].complete(ctx)
 }
 
 // try asks for all locks in one request to each node. It keeps those before the first
@@ -150,8 +175,10 @@ func (s lockSet) try(ctx context.Context) (taken int, err error) {
 		defer cancel()
 		var surplus lockSet
 		for i := taken + 1; i < len(s); i++ {
-			if s[i].complete(briefly) == nil {
+			if later := s[i].complete(briefly); later == nil {
 				surplus = append(surplus, s[i])
+			} else if errors.Is(later, ErrInvalid) {
+				err = later // no wait would mend that
 			}
 		}
 		_ = surplus.unlock(true)
@@ -171,7 +198,7 @@ func (s lockSet) unlock(unused bool) (err error) {
 	unlocks := make([]unlocking, len(s))
 	s[0].mutex.client.store.Together(func() {
 		for i, c := range s {
-			if unused && !c.wasHeld() {
+			if h := c.hold; unused && c.arrival != entered && h.role == writing && h.outermost == h {
 				c.hold.lease.forgoMinHold()
 			}
 			unlocks[i] = c.mutex.startUnlock(c.hold)

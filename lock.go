@@ -107,7 +107,9 @@ func (c *claim) complete(ctx context.Context) error {
 		m.giveBack(ctx, c.hold)
 		return lockError(m.name(), errUpgrade)
 	case c.hold.role == covering:
-		c.hold = m.client.owners.readUnder(c.hold, c.caller)
+		cover := c.hold
+		c.hold = m.client.owners.readUnder(cover, c.caller)
+		m.giveBack(ctx, cover) // it lasts as long as its reader
 	}
 	return err
 }
@@ -291,7 +293,7 @@ func pause(ctx context.Context) error {
 // await waits for h's lease. If that fails, h has left the lock.
 func (m *Mutex) await(ctx context.Context, h *hold, p patience) (err error) {
 	l, owners := h.lease, &m.client.owners
-	if h.aside && h.role != permitted {
+	if h.aside && h.role != permitted || h.role == reading && l.party.borrows {
 		err = m.awaitLostHolder(ctx, p)
 	}
 	if err == nil {
@@ -377,7 +379,7 @@ func (m *Mutex) reenter(ctx context.Context, h *hold, p patience) error {
 	case err != nil:
 	case ctx.Err() != nil:
 		err = lockError(m.name(), fmt.Errorf("%w: %w", ErrBusy, ctx.Err()))
-	case h.role == reading: // Redis does not count a reader's locks
+	case h.role == reading, h.role == covering: // Redis does not count a reader's locks
 		return nil
 	default:
 		// The lease protects the caller whatever count Redis has, so only a loss stops it.

@@ -125,7 +125,7 @@ func (m *Mutex) TryDo(ctx context.Context, fn func(context.Context) error) (ran 
 
 // run calls fn under the hold that the caller has just taken, and unlocks.
 func (m *Mutex) run(ctx context.Context, h *hold, fn func(context.Context) error) (err error) {
-	held := newHoldContext(ctx, m, h, false)
+	held := m.scope(ctx, h)
 	defer func() {
 		cause := context.Cause(held)
 		unlockErr := spoiler(m.unlock(h))
@@ -133,6 +133,12 @@ func (m *Mutex) run(ctx context.Context, h *hold, fn func(context.Context) error
 		err = outcome(err, cause, unlockErr)
 	}()
 	return fn(held)
+}
+
+// scope returns the context for a function that runs under h.
+func (m *Mutex) scope(ctx context.Context, h *hold) *holdContext {
+	h.scoped.Store(true)
+	return newHoldContext(ctx, m, h, false)
 }
 
 // spoiler returns the error of an unlock if the lock was lost, or the work has unlocked

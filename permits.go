@@ -5,8 +5,8 @@ package remutex
 // Permits stand aside from the lock's gate, and Redis counts them. Each caller has a lease
 // and a place in the line there, so that the callers of all processes are served in order.
 
-// maxPlaces is how many places in one lock's line the permits of a process take, and how
-// many its readers do. Each costs a request a second. Further callers queue in the process.
+// maxPlaces is how many places in one lock's line the permits of a process take, and as a
+// rule how many its readers do. Each costs a request a second. Further callers queue in the process.
 const maxPlaces = 256
 
 // permitLine is those who wait for a semaphore. It is guarded by owners.mu.

@@ -1,7 +1,6 @@
 package remutex
 
 import (
-	"slices"
 	"strings"
 
 	"github.com/remutex/remutex/internal/lease"
@@ -25,7 +24,7 @@ const maxParty = 64
 // readers are those of one lock in this process. They are guarded by owners.mu.
 type readers struct {
 	byGoroutine map[int64]*hold
-	anonymous   []*hold     // NonReentrant ones, oldest first
+	anonymous   anonymousReaders
 	count       int         // of all that are in a party
 	inside      int         // of those that keep this process's writers out: they have a seat, and are not ousted
 	latest      *ownedLease // whose party a new reader may be able to join
@@ -59,10 +58,19 @@ func (o *owners) arriveToRead(key string, goroutine int64, from *source, cfg *co
 		}
 	}
 	lender := from.lenderOf(lock)
-	switch {
-	case lender != nil && lender.role == reading:
-		return o.readBesideLocked(lender, goroutine), entered
-	case lender != nil, from.secret != "" && from.secret[0] != ticket.Reader:
+	if lender != nil && lender.role == reading {
+		if lender.cover == nil || !lender.cover.lends() {
+			return o.readBesideLocked(lender, goroutine), entered
+		}
+		// The writer may still lend its write side, and those borrowers must not be beside this one.
+		lender, from.lender = lender.cover, lender.cover
+	}
+	if lender != nil && lender.loan == "" && lender.borrowers.head == nil {
+		if inside := lender.borrowers.admitted; inside != nil && inside.hasLeft() {
+			return o.readBesideLocked(inside, goroutine), entered // which only covers other readers
+		}
+	}
+	if lender != nil || from.secret != "" && from.secret[0] != ticket.Reader {
 		cover := &hold{lock: lock, goroutine: nobody, role: covering}
 		cover.borrowFrom(from)
 		return cover, o.enterLocked(cover, from, wait)
@@ -96,10 +104,11 @@ func (o *owners) seatLocked(h *hold, wait bool) {
 
 // latestAdmits reports whether a reader can join the latest party without getting ahead of a
 // writer in another process by more than a turn. Only a great crowd gets further ahead.
+// A party that waits has one backoff between its members, so that must not be one that can stop.
 func (r *readers) latestAdmits(cfg *config, now instant, wait bool) bool {
 	p := r.latest.party
 	inTime := now-p.since < lease.Turn || p.waiting && r.waiting >= maxPlaces
-	return inTime && p.size < maxParty && (wait || !p.waiting) && p.cfg.sharesLeaseWith(cfg)
+	return inTime && p.size < maxParty && (!p.waiting || wait && cfg.backOff == nil) && p.cfg.sharesLeaseWith(cfg)
 }
 
 func (o *owners) newPartyLocked(first *hold, extra *store.Extra, wait bool) *ownedLease {
@@ -135,13 +144,11 @@ func (o *owners) readBesideLocked(other *hold, goroutine int64) *hold {
 	return h
 }
 
-// readUnder returns a reader that has cover, which has the lock, for as long as it needs it.
+// readUnder returns a new reader inside cover, which has the lock.
 func (o *owners) readUnder(cover *hold, goroutine int64) *hold {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	h := o.readBesideLocked(cover, goroutine)
-	cover.deepen(-1)
-	return h
+	return o.readBesideLocked(cover, goroutine)
 }
 
 // ownSeatLocked is own for a reader.
@@ -166,7 +173,7 @@ func (o *owners) enterToReadLocked(h *hold) {
 	switch h.goroutine {
 	case nobody:
 	case anyone:
-		r.anonymous = append(r.anonymous, h)
+		r.anonymous.add(h)
 	default:
 		r.byGoroutine[h.goroutine] = h
 	}
@@ -188,38 +195,36 @@ func (o *owners) oustReaderLocked(h *hold) {
 	case h.cover == nil:
 		h.lock.readersLocked().inside--
 	}
-	h.ousted = true
+	if h.ousted = true; h.goroutine == nobody {
+		h.lock.readersLocked().count-- // its Release needs no entry in owners.locks, and may never come
+	}
 	o.doneLocked(h.lock, 1)
 }
 
-// leaveToRead is leave for a reader. Of several NonReentrant ones it takes own, if that
-// is among them, or else the newest: the oldest has the contexts that are nobody's own.
+// leaveToRead is leave for a reader. own is the hold that the caller took, if it knows.
 func (o *owners) leaveToRead(key string, goroutine int64, own *hold) (h, ended *hold) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	lock := o.locks[key]
-	if h = lock.readBy(goroutine); h == nil {
+	switch h = lock.readBy(goroutine); {
+	case h == nil:
 		return nil, nil
-	}
-	if all := lock.readersLocked().anonymous; goroutine == anyone {
-		if h = all[len(all)-1]; own != nil && own.depth > 0 {
-			h = own
-		}
+	case goroutine != anyone:
+	case own != nil && own.depth > 0:
+		h = own
+	default:
+		h = lock.readersLocked().anonymous.nextToLeave()
 	}
 	return h, o.leaveLocked(h)
 }
 
 // forget follows the last unlock of h.
 func (r *readers) forget(h *hold) {
-	if h.goroutine != anyone {
+	if h.goroutine == anyone {
+		r.anonymous.remove(h)
+	} else {
 		delete(r.byGoroutine, h.goroutine)
-		return
 	}
-	i := len(r.anonymous) - 1
-	for r.anonymous[i] != h {
-		i--
-	}
-	r.anonymous = slices.Delete(r.anonymous, i, i+1)
 }
 
 // departure is what follows from a reader's leaving its party.
@@ -234,8 +239,9 @@ func (o *owners) leaveParty(h *hold) (d departure) {
 	defer o.mu.Unlock()
 	r, l := h.lock.readersLocked(), h.lease
 	l.party.members.remove(h)
-	l.party.size--
-	r.count--
+	if l.party.size--; !h.ousted || h.goroutine != nobody {
+		r.count--
+	}
 	switch {
 	case h.cover != nil:
 		h.cover.covered--
@@ -259,21 +265,23 @@ func (o *owners) leaveParty(h *hold) (d departure) {
 	return d
 }
 
-// uncover ends the outermost write hold h if only its readers are left, and reports
-// whether it has. Their lease must then become a seat, and h must vacate. A hold that
+// uncover ends the outermost write hold h and its borrowers' if only their readers are left,
+// and returns them. Their lease must then become a seat, and h must vacate. A hold that
 // was exported is left as it is, since it may have a writer from another process inside.
-func (o *owners) uncover(h *hold) bool {
+func (o *owners) uncover(h *hold) (ended []*hold) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !h.hasLeft() || h.covered == 0 || h.exported.Load() {
-		return false
+	if h.count.Load() > 0 || h.isOver() || h.exported.Load() {
+		return nil
 	}
 	for reader := h.lease.party.members.head; reader != nil; reader = reader.next {
 		reader.cover = nil
+		h.lock.readersLocked().inside++
 	}
-	h.lock.readersLocked().inside += int(h.covered)
-	h.covered = 0
-	return true
+	for at := h; at != nil; at, at.borrowers.admitted = at.borrowers.admitted, nil {
+		at.covered, ended = 0, append(ended, at)
+	}
+	return ended
 }
 
 // partyAhead returns the latest party's lease, if that has not been granted.
@@ -325,7 +333,7 @@ func (l *localLock) hasReaders() bool {
 	return r != nil && r.inside > 0
 }
 
-// readBy is heldBy for readers. For anyone, it returns the oldest that is NonReentrant.
+// readBy is heldBy for readers.
 func (l *localLock) readBy(goroutine int64) *hold {
 	if l == nil {
 		return nil
@@ -333,8 +341,8 @@ func (l *localLock) readBy(goroutine int64) *hold {
 	switch r := l.readers.Load(); {
 	case r == nil:
 		return nil
-	case goroutine == anyone && len(r.anonymous) > 0:
-		return r.anonymous[0]
+	case goroutine == anyone:
+		return r.anonymous.latest()
 	default:
 		return r.byGoroutine[goroutine]
 	}

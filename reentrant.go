@@ -84,6 +84,8 @@ type hold struct {
 	// Only an outermost hold has these. Until it has the lock, lease is what the
 	// goroutine before it left: a lease that is held, a place in the line in Redis, or nil.
 	exported atomic.Bool  // it and its borrowers have loans
+	unused   atomic.Bool  // a DoAll has it, and still waits for another lock
+	scoped   atomic.Bool  // a Do or a DoAll has taken it
 	count    atomic.Int32 // the sum of its and its borrowers' depths; written under owners.mu
 	lease    *ownedLease
 	cfg      *config
@@ -279,7 +281,7 @@ func (o *owners) holdsAny(goroutine int64) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for _, lock := range o.locks {
-		if h := cmp.Or(lock.heldBy(goroutine), lock.readBy(goroutine)); h != nil && !h.outermost.ousted {
+		if h := cmp.Or(lock.heldBy(goroutine), lock.readBy(goroutine)); h != nil && !h.outermost.ousted && !h.unused.Load() {
 			return true
 		}
 	}

@@ -93,9 +93,7 @@ func (m *Mutex) afterLeaving(h, ended *hold) unlocking {
 			owners.vacate(outermost)
 			u.awaits = released
 		}
-	case outermost.role == writing && l.becomeSeat(readerSeat.Seat, func() bool { return owners.uncover(outermost) }):
-		outermost.endContexts()
-		owners.vacate(outermost)
+	case outermost.role == writing && outermost.count.Load() == 0 && downgrade(outermost):
 		u.ended, u.awaits = outermost, updated
 	default: // an outer lock, a lender or a reader still holds it
 		if owners.hasLeft(h) {
@@ -105,6 +103,24 @@ func (m *Mutex) afterLeaving(h, ended *hold) unlocking {
 		u.awaits = updated
 	}
 	return u
+}
+
+// downgrade lets other readers in beside those that are all that is left of a write hold, if it can.
+func downgrade(outermost *hold) bool {
+	var ended []*hold
+	l := outermost.lease
+	l.becomeSeat(readerSeat.Seat, func() bool {
+		ended = l.owners.uncover(outermost)
+		return ended != nil
+	})
+	if ended == nil {
+		return false
+	}
+	for _, h := range ended {
+		h.endContexts()
+	}
+	l.owners.vacate(outermost)
+	return true
 }
 
 func (m *Mutex) afterReading(u unlocking, over bool) unlocking {

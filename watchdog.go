@@ -218,7 +218,7 @@ func (l *liveLease) logLoss(cfg *config, kind LockKind, loss error) {
 func (l *liveLease) canPassOn() bool {
 	now := l.lock()
 	defer l.mu.Unlock()
-	return l.lossLocked(now) == nil && l.extra == nil && l.rule.CanPassOn(now)
+	return l.lossLocked(now) == nil && l.extra == nil && l.cfg.minHold == 0 && l.rule.CanPassOn(now)
 }
 
 // passOn starts a hold with cfg on this lease, if it can, and returns its fencing token.
@@ -245,15 +245,13 @@ func (l *liveLease) beginLocked(now instant) {
 
 // becomeSeat makes a writer's lease one that shares the lock, if it can and agree returns true.
 // While a minimum hold lasts, or once others have a part in the hold, it goes on keeping everybody out.
-func (l *liveLease) becomeSeat(seat store.Seat, agree func() bool) bool {
+func (l *liveLease) becomeSeat(seat store.Seat, agree func() bool) {
 	now := l.lock()
 	defer l.advanceAndUnlock(now)
-	if !l.rule.IsHeld(now) || l.rule.MinHoldLeft(now) > 0 || l.extra != nil && l.extra.LockOwner != "" || !agree() {
-		return false
+	if l.rule.IsHeld(now) && l.rule.MinHoldLeft(now) == 0 && (l.extra == nil || l.extra.LockOwner == "") && agree() {
+		l.editExtraLocked().Seat = seat
+		l.rule.SetCount(now, 1, true)
 	}
-	l.editExtraLocked().Seat = seat
-	l.rule.SetCount(now, 1, true)
-	return true
 }
 
 func (l *liveLease) forgoMinHold() {

@@ -7,8 +7,8 @@
 --   DONE       revoked; a minimum hold or a detached one, which nobody works under, has ended
 --   NOT_OWNER
 --
--- Uses: call try unpack int NOT_OWNER DONE forEachLock now ledger mark longestTTL expire handOver parseGroup
---   KEPT WITHDRAWN seatsIn storeSeat dropSeat seatOf settle readShared
+-- Uses: call try unpack int NOT_OWNER DONE forEachLock now ledger mark longestTTL expire handOver parseGroup endOfGroup
+--   KEPT WITHDRAWN seatsIn storeSeat placeSeat dropSeat seatOf settle readShared
 
 -- Holders look at this twice a second, and renew when it changes; see check.lua.
 local function tellHolders()
@@ -16,17 +16,22 @@ local function tellHolders()
 end
 
 local function revokeSeat(lock, seat)
-  if seat.state == KEPT then return dropSeat(lock, seat) end
+  local group = parseGroup(call('HGET', lock.key, 'members:' .. seat.tag) or '', seat.id, now)
+  if seat.state == KEPT or group and #group == 0 then return dropSeat(lock, seat) end
   seat.state = WITHDRAWN
-  storeSeat(lock, seat)
+  if not group then return storeSeat(lock, seat) end
+  group.keepUntil = 0
+  placeSeat(lock, seat, math.ceil((endOfGroup(group) - now) / 1000))
 end
 
 local function revokeShared(lock, owner)
   call('HDEL', lock.key, 'seq') -- a script that has deleted something may go on when memory is full
   if owner == lock.owner then
+    local all = {} -- first, since a seat may move to another ring
     for _, ring in ipairs(lock.rings) do
-      for seat in seatsIn(lock.key, ring) do revokeSeat(lock, seat) end
+      for seat in seatsIn(lock.key, ring) do all[#all + 1] = seat end
     end
+    for _, seat in ipairs(all) do revokeSeat(lock, seat) end
   else
     local seat = seatOf(lock, owner)
     if not seat then return NOT_OWNER end
@@ -48,8 +53,8 @@ local function revoke(key, owner)
     handOver(key, since)
   else
     -- A group's expiry may include a minimum hold, which ends here.
-    local left = group and 0 or call('PTTL', key)
-    for _, member in ipairs(group or {}) do left = math.max(left, math.ceil((member.expires - now) / 1000)) end
+    if group then group.keepUntil = 0 end
+    local left = group and math.ceil((endOfGroup(group) - now) / 1000) or call('PTTL', key)
     -- Take the owner out of the guard, or after an eviction it would get its lock back unrevoked.
     if left > 0 then expire(key, '', int(left)) end
     call('HSET', key, 'revoked', '1')

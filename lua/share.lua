@@ -1,21 +1,22 @@
 -- share.lua: take, renew and release a seat in a shared lock. All of it is safe to repeat.
 --
 -- Arguments
---   ARGV[4]  "action kind weight capacity tag ttl sent". action names one of the functions here or in
+--   ARGV[4]  "action kind weight capacity tag ttl sent hears". action names one of the functions here or in
 --            borrow.lua. kind is 'reader' or 'semaphore', and a reader's capacity is 0. For tag, see
---            lib/seat_members.lua. ttl is 0 to stay out of the line; for it and sent, see acquire.lua
+--            lib/seat_members.lua. For the others see acquire.lua: a ttl of 0 stays out of the line.
+--            A renewal's ttl is the length of its leases
 --
 -- Uses: call format match DONE BUSY NOT_OWNER REVOKED refuseClosed now ledger mark raiseMark closedUntil guardOf
---   leaveLine joinLine wakeFirst forgotten restore contend firstInLine HELD KEPT WITHDRAWN placeSeat dropSeat seatOf
+--   leaveLine joinLine wakeFirst forgotten restore contend firstInLine HELD KEPT WITHDRAWN storeSeat placeSeat dropSeat seatOf
 --   fits grantSeat settle readShared
 -- Defines: action seatKind seatWeight seatTag findSeat takeSeat renewSeat releaseSeat leaveSeat
 
 local action, seatKind, seatWeight, seatTag, findSeat, takeSeat, renewSeat, releaseSeat, leaveSeat
 
 do
-  local capacity, ttl, sent
-  action, seatKind, seatWeight, capacity, seatTag, ttl, sent = match(ARGV[4], '^(%a+) (%a+) (%d+) (%d+) (%S+) (%d+) (%d+)')
-  local place = ttl == '0' and '' or format('%s 0 0 %s %s %s %s', ttl, sent, seatKind, seatWeight, capacity)
+  local capacity, ttl, sent, hears
+  action, seatKind, seatWeight, capacity, seatTag, ttl, sent, hears = match(ARGV[4], '^(%a+) (%a+) (%d+) (%d+) (%S+) (%d+) (%d+) (%a+)')
+  local place = ttl == '0' and '' or format('%s 0 %s %s %s %s %s', ttl, hears, sent, seatKind, seatWeight, capacity)
   seatWeight = tonumber(seatWeight)
 
   local function newSeat(id, fence) return {id = id, weight = seatWeight, fence = fence, state = HELD, tag = '-'} end
@@ -54,6 +55,7 @@ do
     -- Without this, a late request of a writer that came before this lease would pass for a newer holder's.
     lock.since = math.max(lock.since, seat.fence)
     call('HDEL', key, 'seat:' .. id) -- a script that has deleted something may go on when memory is full
+    leaveLine(key, id) -- or it would be given a second seat
     if seat.fence > mark then raiseMark(seat.fence) end
     placeSeat(lock, seat, ms)
     settle(lock, id)
@@ -61,9 +63,11 @@ do
   end
 
   -- A seat's expiry never comes sooner: it may cover a minimum hold, or a borrower.
-  local function extend(lock, seat, expiry)
-    if seat.expires < now + expiry * 1000 then placeSeat(lock, seat, tonumber(expiry), expiry) end
+  local function extend(lock, seat, expiry, ring)
+    local moves = seat.expires < now + expiry * 1000
+    if moves then placeSeat(lock, seat, tonumber(expiry), ring) end
     settle(lock, seat.id)
+    if not moves then storeSeat(lock, seat) end -- the ledger may have been evicted with its copy
   end
 
   -- takeSeat has the arguments and results of acquire.lua.
@@ -79,7 +83,7 @@ do
     end
 
     if seat and seat.state == HELD and not lock.revoked then -- the reply was lost, or it has been admitted
-      extend(lock, seat, expiry)
+      extend(lock, seat, expiry, expiry)
       return {DONE, seat.fence, seat.fence}
     end
     -- Those ahead may fit by now, because a waiter before them has died, or the server has opened.
@@ -110,7 +114,7 @@ do
     local lock, seat = findSeat(key, id, last, survived == '1', tonumber(expiry))
     if not seat or seat.state == KEPT then return NOT_OWNER end
     if seat.state == WITHDRAWN or lock.revoked then return REVOKED end
-    extend(lock, seat, expiry)
+    extend(lock, seat, expiry, expiry == ttl and ttl or nil) -- or else it is the rest of a minimum hold
     if note ~= '' then call('HSET', key, 'note:' .. id, note) end
     return DONE
   end

@@ -1,9 +1,11 @@
 package integration
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -317,7 +319,7 @@ func readersAreInspectedAndRevoked(w *World) {
 	other := acquire(w, ctx, reader(q))
 	info := inspect(w, p)
 	w.That(info.Kind == KindReader && info.Count == 2 && info.Fence == other.Fence() && len(info.Holders()) == 2, "got %+v", info)
-	holder := info.Holders()[0]
+	holder := slices.MaxFunc(info.Holders(), func(a, b HolderInfo) int { return cmp.Compare(a.Note, b.Note) })
 	w.That(holder.Owner == one.Owner() && holder.Note == "first" && holder.Fence == one.Fence() && holder.PID != 0, "got %+v", holder)
 	_, err := one.Detach(ctx, time.Minute)
 	w.Is(err, ErrInvalid)

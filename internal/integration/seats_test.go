@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -238,5 +239,99 @@ func TestTheCommandsOfAPermitDoNotGrowWithTheNumberHeld(t *testing.T) {
 		for _, h := range held {
 			w.OK(h.Release())
 		}
+	})
+}
+
+func TestAPermitsMinimumHoldOutlastsAnExportAndACrash(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p, q := w.Process(WithTTL(time.Second)), w.Process()
+		lend(w, p, permits(w, ctx, p.Semaphore("n", 1, WithMinHold(time.Hour)), 1).Share(ctx), q)
+		w.OK(p.Crash())
+		time.Sleep(5 * time.Second)
+		lacks(w, ctx, q.Semaphore("n", 1), 1)
+	})
+}
+
+func TestRevokeEndsTheMinimumHoldOfAPermitWhoseBorrowerHasCrashed(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p, q := w.Process(), w.Process(WithTTL(time.Second))
+		h := permits(w, ctx, p.Semaphore("n", 1, WithMinHold(time.Hour)), 1)
+		permits(w, lend(w, p, h.Share(ctx), q), q.Semaphore("n", 1), 1)
+		w.OK(errors.Join(h.Release(), q.Crash()))
+		time.Sleep(5 * time.Second)
+		w.OK(p.Revoke(ctx, inspect(w, p)))
+		Equal(w, w.Exists("n"), false)
+	})
+}
+
+func TestBorrowersThatAreKilledInLineLeaveNothingInABusySemaphore(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		s := p.Semaphore("n", 2)
+		permits(w, ctx, s, 1)
+		before := w.Admin.HLen(ctx, "remutex:n").Val()
+		for range 5 {
+			h, q, killed := permits(w, ctx, s, 1), w.Process(), w.Process()
+			ticket, err := p.Export(h.Share(ctx))
+			w.OK(err)
+			b := permits(w, q.Import(ctx, ticket), q.Semaphore("n", 2), 1)
+			waiter := startAcquire(func() (*Hold, error) { return killed.Semaphore("n", 2).Acquire(killed.Import(ctx, ticket), 1) })
+			time.Sleep(100 * time.Millisecond)
+			w.OK(killed.Crash())
+			<-waiter.done
+			w.OK(b.Release())
+			w.OK(h.Release())
+		}
+		Equal(w, w.Admin.HLen(ctx, "remutex:n").Val(), before)
+	})
+}
+
+func TestASlowPermitAmongManyQuickOnesKeepsItsOwnMinimumHold(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		s := p.Semaphore("n", 100, WithMinHold(time.Minute))
+		slow := permits(w, ctx, s, 1)
+		time.Sleep(25 * time.Second)
+		for range 70 {
+			w.OK(permits(w, ctx, s, 1).Release())
+		}
+		w.OK(slow.Release())
+		for _, h := range inspect(w, p).Holders() {
+			w.That(h.Owner != slow.Owner() || h.LeaseLeft < 36*time.Second, "it is kept for %v more, not 35 s", h.LeaseLeft)
+		}
+	})
+}
+
+func TestEvictionsDoNotProlongTheSeatsThatSomebodyWaitsFor(t *testing.T) {
+	OnServer(t, func(w *World) {
+		p := w.Process()
+		permits(w, ctx, p.Semaphore("n", 1), 1)
+		for range 3 {
+			w.Admin.Del(ctx, "remutex:n")
+			waiting, giveUp := context.WithCancel(ctx)
+			waiter := startAcquire(func() (*Hold, error) { return p.Semaphore("n", 1).Acquire(waiting, 1) })
+			w.AwaitWaiters("n", 1)
+			left := inspect(w, p).LeaseLeft
+			w.That(left < DefaultTTL+time.Second, "it lasts for %v", left)
+			w.Admin.Del(ctx, "remutex:n")
+			giveUp()
+			<-waiter.done
+		}
+	}, "--maxmemory-policy", "volatile-lru")
+}
+
+func TestAWriterThatCannotSubscribeKeepsItsPlaceAheadOfReaders(t *testing.T) {
+	OnServer(t, func(w *World) {
+		p, q := w.Process(), w.ColdProcess(user(w, "deaf", "resetchannels ~* +@all"), WithBackOff(never))
+		h := acquire(w, ctx, reader(p))
+		writer := ask(w, q.Mutex("n"))
+		awaitLine(w, p, 1)
+		afterATurn()
+		place := "wait:" + w.Field("n", "next:")
+		for first := w.Field("n", place); w.Field("n", place) == first; { // until it asks again, after a second
+			w.Busy(reader(p))
+			afterATurn()
+		}
+		w.OK(errors.Join(h.Release(), writer.await(w).Release()))
 	})
 }

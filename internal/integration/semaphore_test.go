@@ -1,9 +1,11 @@
 package integration
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
+	"slices"
 	"testing"
 	"time"
 
@@ -224,7 +226,7 @@ func permitsAreInspectedAndRevoked(w *World) {
 		infos = append(infos, info)
 	}
 	w.That(len(infos) == 1 && infos[0].Kind == KindSemaphore && infos[0].Capacity == 5 && infos[0].Count == 5, "got %+v", infos)
-	holder := infos[0].Holders()[1]
+	holder := slices.MaxFunc(infos[0].Holders(), func(a, b HolderInfo) int { return cmp.Compare(a.Permits, b.Permits) })
 	w.That(holder.Owner == three.Owner() && holder.Permits == 3 && holder.Note == "export", "got %+v", holder)
 	_, err := two.Detach(ctx, time.Minute)
 	w.Is(err, ErrInvalid)

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex/internal/server"
 )
 
 // maxCallOps keeps one script call from blocking Redis for long.
@@ -47,7 +49,7 @@ type shape struct {
 	slot uint16 // 0 unless the server is a Cluster
 	ms   int64  // ARGV[3]
 
-	// ARGV[4] of an acquire that waits in line. Otherwise ttl is 0.
+	// ARGV[4] of an acquire that waits in line. Otherwise ttl is 0, except in a seat's renewal.
 	ttl        int64
 	sent       Instant
 	manyFences bool
@@ -113,7 +115,7 @@ func (s *Store) newRequest(conn *connection, b assumptions, ops []*Op) *request 
 		if r.known != nil && r.MayLoseLedgers() {
 			ownHeader = header + r.losses(c, &s.nodes)
 		}
-		args = append(args, policy, ownHeader, c.ms, c.detail())
+		args = append(args, policy, ownHeader, c.ms, r.detail(&c.shape))
 		for _, op := range locks {
 			args = append(args, r.argOf(op))
 		}
@@ -170,7 +172,7 @@ func (r *request) shapeOf(op *Op) shape {
 		return sh
 	case action != "":
 		if sh.kind, sh.action = script, action; op.Kind == Renew && script != Ticket {
-			sh.ms = millis(r.plan.Expiry(op.TTL)) // a seat's expiry never comes sooner, so its minimum hold is safe
+			sh.ttl = millis(r.plan.Expiry(op.TTL))
 		}
 	case op.Unlocks:
 		sh.kind, sh.action = Release, "nested"
@@ -191,12 +193,17 @@ func (r *request) shapeOf(op *Op) shape {
 }
 
 // detail is ARGV[4].
-func (sh shape) detail() string {
+func (r *request) detail(sh *shape) string {
+	hears := " listens"
+	// Behind a wrapper or a proxy, a subscription may land on another node.
+	if r.lacks[server.Publish] || r.lacks[server.Subscribe] || r.sharded && r.primary == nil {
+		hears = " polls"
+	}
 	switch {
 	case sh.kind == Shared || sh.kind == SharedTicket:
-		return sh.action + " " + string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent)))
+		return sh.action + " " + string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent))) + hears
 	case sh.ttl != 0:
-		return string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent), int64(flag(sh.manyFences))))
+		return string(append(append(appendInts(make([]byte, 0, 64), sh.ttl, int64(sh.sent)), hears...), ' ', digit(sh.manyFences)))
 	case sh.action != "":
 		return sh.action
 	case sh.lastFence != 0:

@@ -1,6 +1,6 @@
 -- admit.lua: give seats to those who wait for a shared lock, strictly in order.
 --
--- They wait in the same line as writers. Their place there is "asked ttl 0 0 sent kind
+-- They wait in the same line as writers. Their place there is "asked ttl 0 hears sent kind
 -- weight capacity". A writer that unlocks reads only its start, and so wakes the first of them to a lock
 -- of its own. That one's next request makes the lock a shared one, and admits those behind it.
 --
@@ -32,7 +32,7 @@ local function settle(lock, caller)
   while ledger and closedUntil <= now and closedToCaller == '0' do
     first, unheardFor = firstInLine(key, '', caller)
     if not first then break end
-    local asked, ttl, sent, kind, weight, capacity = match(call('HGET', key, 'wait:' .. first), '^(%d+) (%d+) 0 0 (%d+) (%a+) (%d+) (%d+)')
+    local asked, ttl, sent, kind, weight, capacity = match(call('HGET', key, 'wait:' .. first), '^(%d+) (%d+) 0 %a+ (%d+) (%a+) (%d+) (%d+)')
     if not kind then break end -- a writer
     if not fits(lock, kind, tonumber(weight), capacity) then
       spare = PLACE_MS -- if the seats expire instead of being released, the line must keep its order

@@ -4,7 +4,7 @@
 -- the same however long it is. For each waiter's owner id W:
 --   next:W, prev:W  its neighbours; the id '' is both ends of the line. Those who
 --                   wait for a loan have a line of their own, whose ends start with '#'
---   wait:W          "asked ttl sent many": when its latest request ran, and that
+--   wait:W          "asked ttl sent ...": when its latest request ran, and that
 --                   request's detail (see acquire.lua)
 -- Results
 --   handOver publishes "W" or "W sent waited lease first last" on the waiter's

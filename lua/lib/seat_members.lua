@@ -4,7 +4,7 @@
 -- A borrower knows only its ticket's secret, so the list of members is in the field
 -- members:TAG, where TAG is the part that all secrets of one seat have in common.
 --
--- Uses: call try match int now ledger guarded parseGroup formatGroup endOfGroup HELD KEPT WITHDRAWN placeSeat settle
+-- Uses: call try match int now ledger guarded parseGroup formatGroup endOfGroup HELD KEPT WITHDRAWN placeSeat dropMembers settle
 --   seatKind seatWeight seatTag findSeat renewSeat releaseSeat
 -- Defines: readGroup writeGroup releaseGroup renewOwner restoreOwner releaseOwner takeExpiry storeTicket
 
@@ -27,6 +27,7 @@ local function writeGroup(key, group)
   local weight = math.max(seat.weight, seatWeight)
   lock.used, seat.weight, seat.tag = lock.used + weight - seat.weight, weight, seatTag
   placeSeat(lock, seat, math.ceil((ends - now) / 1000))
+  dropMembers(key, seatTag, text)
   call('HSET', key, 'members:' .. seatTag, text)
   if guarded then call('HSET', ledger, 'members:' .. seatTag, int(ends) .. ' ' .. text) end
   settle(lock)
@@ -35,8 +36,7 @@ end
 local renewOwner, releaseOwner = renewSeat, releaseSeat
 
 local function releaseGroup(key, owner, keep)
-  call('HDEL', key, 'members:' .. seatTag)
-  if ledger then call('HDEL', ledger, 'members:' .. seatTag) end
+  dropMembers(key, seatTag, '')
   return releaseSeat(key, owner, keep, '')
 end
 

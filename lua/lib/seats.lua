@@ -7,10 +7,10 @@
 -- the lock's former owner. Each lease takes its own part back when it is next heard of, and
 -- what is left, because its lease has crashed, expires.
 --
--- Uses: call format match unpack int now ledger guarded guardOf expire leaveLine HELD sharedKind parseSeat seatsIn
--- Defines: storeSeat placeSeat dropSeat seatOf storeShared rebuildShared
+-- Uses: call find format match unpack int now ledger guarded guardOf expire leaveLine HELD sharedKind parseSeat seatsIn
+-- Defines: storeSeat placeSeat dropMembers dropSeat seatOf storeShared rebuildShared
 
-local storeSeat, placeSeat, dropSeat, seatOf, storeShared, rebuildShared
+local storeSeat, placeSeat, dropMembers, dropSeat, seatOf, storeShared, rebuildShared
 
 do
   local PLACEHOLDERS = 'evicted'
@@ -28,7 +28,7 @@ do
   placeSeat = function(lock, seat, ms, ring)
     local key, field = lock.key, 'seat:' .. seat.id
     if seat.expires then leaveLine(key, field) else lock.used = lock.used + seat.weight end
-    seat.expires, ring = now + ms * 1000, ring or '~' .. int(math.log(math.max(1, ms)) / math.log(2))
+    seat.expires, ring = now + ms * 1000, ring or '~' .. int(4 * math.log(math.max(1, ms)) / math.log(2))
     local ends = 'ring:' .. ring
     local before, after = call('HGET', key, 'prev:' .. ends) or ends, ends
     for steps = 0, 64 do
@@ -46,12 +46,28 @@ do
     lock.rings[#lock.rings + 1] = ring
   end
 
+  -- dropMembers deletes a seat's list of borrowers, and the lines of its loans except those that are
+  -- in the text `kept`. The hash of a busy semaphore never expires, and a waiter that was killed would stay in it.
+  dropMembers = function(key, tag, kept)
+    local field = 'members:' .. tag
+    for secret in string.gmatch(call('HGET', key, field) or '', '[RP](' .. tag .. '%w+)') do
+      local waiter = not find(kept, secret, 1, true) and call('HGET', key, 'next:#' .. secret)
+      while waiter do
+        leaveLine(key, waiter)
+        waiter = call('HGET', key, 'next:#' .. secret)
+      end
+    end
+    call('HDEL', key, field)
+    if ledger then call('HDEL', ledger, field) end
+  end
+
   dropSeat = function(lock, seat)
-    local field, members = 'seat:' .. seat.id, 'members:' .. seat.tag
+    local field = 'seat:' .. seat.id
     leaveLine(lock.key, field)
-    call('HDEL', lock.key, field, 'note:' .. seat.id, members)
+    call('HDEL', lock.key, field, 'note:' .. seat.id)
+    if seat.tag ~= '-' then dropMembers(lock.key, seat.tag, '') end
     -- A client that cannot read INFO keeps copies even where others do not.
-    if ledger then call('HDEL', ledger, field, members) end
+    if ledger then call('HDEL', ledger, field) end
     lock.used = lock.used - seat.weight
   end
 
@@ -91,7 +107,9 @@ do
       end
     end
     lock.rings = rings
-    expire(key, lock.revoked and '' or guard, int(math.max(1, math.ceil((latest - now) / 1000)) + spare))
+    local ms = math.max(1, math.ceil((latest - now) / 1000))
+    expire(key, lock.revoked and '' or guard, int(ms))
+    if spare > 0 then call('PEXPIRE', key, int(ms + spare)) end -- not the guard, whose expiry a placeholder takes
     call('HSET', key, 'owner', lock.owner, 'count', int(lock.used), 'fence', int(lock.since), 'since', int(lock.since),
       'seats', format('%s %s %d %s', lock.owner, lock.capacity, lock.soonest, table.concat(rings, ' ')))
   end
