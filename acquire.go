@@ -144,7 +144,7 @@ func (a *acquisition) attempt(ctx context.Context, pauses *pauses, mayFinish boo
 
 // joinLocked is attempt for a reader whose party has been granted the lease already.
 func (a *acquisition) joinLocked(ctx context.Context, now instant) (fence int64, refusal, err error) {
-	if a.lossLocked(now) != nil {
+	if a.lossLocked(now) != nil || !a.rule.Reuse(now) {
 		return 0, nil, errRerouted
 	}
 	return a.rule.Record().Fence, nil, ctx.Err()
@@ -175,7 +175,7 @@ func (a *acquisition) askLocked(now instant) {
 	}
 	if a.unsent.Load() == 0 {
 		op := a.opLocked(store.Acquire, a)
-		op.Queue, op.ManyFences, op.Keep = a.inLine, a.crowded, a.cfg.minHold
+		op.Queue, op.ManyFences, op.Keep = a.inLine, a.crowded || a.cfg.linger != 0, a.cfg.minHold
 		a.dog.store.Submit(op)
 	}
 }

@@ -198,8 +198,8 @@ func (s lockSet) unlock(unused bool) (err error) {
 	unlocks := make([]unlocking, len(s))
 	s[0].mutex.client.store.Together(func() {
 		for i, c := range s {
-			if h := c.hold; unused && c.arrival != entered && h.role == writing && h.outermost == h {
-				c.hold.lease.forgoMinHold()
+			if h := c.hold; unused && c.arrival != entered && h.outermost == h && h.cover == nil {
+				h.lease.forgo()
 			}
 			unlocks[i] = c.mutex.startUnlock(c.hold)
 		}

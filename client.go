@@ -133,8 +133,8 @@ func (m *Mutex) mayFinish(ctx context.Context) bool {
 	return c.owners.holdsAny(goroutine.ID())
 }
 
-// Close ends all waits with [ErrClosed], finishes pending releases and stops the
-// Client's goroutines. It leaves the Redis client open.
+// Close ends all waits with [ErrClosed], releases what lingers, finishes pending releases
+// and stops the Client's goroutines. It leaves the Redis client open.
 //
 // A lock that is still held is not freed, because its holder may be running.
 // Its contexts end with ErrClosed, and it lasts until its Unlock or its expiry.
@@ -147,15 +147,26 @@ func (c *Client) Close() error {
 	c.drain()
 	c.watchdog.close()
 	limit := time.Now().Add(closeWait)
+	finished := func() bool { return c.watchdog.unfinished.Load() == 0 }
+	if c.watchdog.lingers.Load() {
+		poll(time.Now().Add(answerWait), finished) // as their unlocks would have, so that Settle knows of them
+	}
 	c.store.Settle()
 	c.store.Close()
-	// Polling here spares every lock and unlock a signal.
-	for ; time.Now().Before(limit); time.Sleep(200 * time.Microsecond) {
-		if c.watchdog.unfinished.Load() == 0 && c.store.Idle() {
-			return nil
-		}
+	if poll(limit, func() bool { return finished() && c.store.Idle() }) {
+		return nil
 	}
 	return c.watchdog.giveUpReleases()
+}
+
+// poll spares every lock and unlock a signal that only Close would need.
+func poll(limit time.Time, done func() bool) bool {
+	for ; time.Now().Before(limit); time.Sleep(200 * time.Microsecond) {
+		if done() {
+			return true
+		}
+	}
+	return false
 }
 
 func (c *Client) isClosed() bool { return isDone(c.closed) }

@@ -156,6 +156,7 @@ type ownedLease struct {
 	holder *hold // the latest outermost one that is not a reader
 	party  *party
 	freed  bool
+	gone   bool // it has been released, and must not be kept for the next caller
 }
 
 // newLease starts one for h, whose cfg is set. Unless it is to wait, it is for a single try.

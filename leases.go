@@ -20,6 +20,8 @@ type watchdog struct {
 	faults faultLog
 	// unfinished counts the leases that are being acquired or released. Close waits for them.
 	unfinished atomic.Int64
+	// lingers says that some lease has had WithLinger, so that its release may have nobody waiting for it.
+	lingers atomic.Bool
 	// draining says that the client is shutting down or closed, so waits must ask whether they may go on.
 	draining atomic.Bool
 
@@ -32,8 +34,10 @@ type watchdog struct {
 func (w *watchdog) start(l *liveLease, cfg *config, key string, extra *store.Extra, listener endListener) {
 	l.extra = extra
 	l.dog, l.cfg, l.key, l.owner, l.listener = w, cfg, key, w.store.NewOwner(), listener
-	l.rule, l.alarm = lease.New(cfg.ttl, cfg.minHold), w.clock.NewAlarm(l)
-	w.unfinished.Add(1)
+	l.rule, l.alarm = lease.New(cfg.ttl, cfg.minHold, cfg.linger), w.clock.NewAlarm(l)
+	if w.unfinished.Add(1); cfg.linger != 0 {
+		w.lingers.Store(true)
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed {
@@ -74,10 +78,10 @@ func (w *watchdog) each(event func(l *liveLease, now instant)) {
 	}
 }
 
-// drain has each wait return errDraining.
+// drain has each wait return errDraining, and releases what lingers.
 func (w *watchdog) drain() {
 	w.draining.Store(true)
-	w.each(func(*liveLease, instant) {})
+	w.each(func(l *liveLease, now instant) { l.rule.StopLingering(now) })
 }
 
 // close ends all waits and renewals.

@@ -78,13 +78,14 @@ func (c *claim) upgradesByTicket() bool {
 
 // ask sends the first request of a try now, where complete would send it.
 func (c *claim) ask() {
+	if c.arrival != contender && c.arrival != inParty || c.hold.lock.lingering.Load() != nil {
+		return
+	}
 	if h := c.hold; c.arrival == contender {
 		h.cfg = c.mutex.cfg
 		h.lease = c.mutex.client.owners.newLease(h, &h.lock.reason, c.mutex.seat, false)
 	}
-	if c.arrival == contender || c.arrival == inParty {
-		c.hold.lease.askIfNew()
-	}
+	c.hold.lease.askIfNew()
 }
 
 // complete waits until c.hold has the lock. If it fails, that has left the lock.
@@ -164,6 +165,9 @@ func (m *Mutex) wait(ctx context.Context, h *hold, arrival arrival, from source,
 	case rerouted:
 		return errRerouted
 	case inParty:
+		if left := h.lock.takeLingering(); left != nil {
+			left.dismiss(ctx, p)
+		}
 		return m.await(ctx, h, p)
 	case entered:
 		return m.reenter(ctx, h, p)
@@ -216,15 +220,18 @@ func (m *Mutex) failure(ctx context.Context, reason *waitReason, err error) erro
 // goroutine before it left, or one from Redis.
 func (m *Mutex) contend(ctx context.Context, h *hold, p patience) error {
 	h.cfg = m.cfg
+	if h.lease == nil && ctx.Err() == nil {
+		h.lease = h.lock.takeLingering()
+	}
 	if left := h.lease; left != nil {
-		if fence, ok := left.passOn(m.cfg); ok {
+		if fence, ok := left.passOn(m.cfg, m.seat); ok {
 			h.fence = fence
 			return m.begin(ctx, h, p)
 		}
 		if left.takeOver(m.cfg) {
 			return m.await(ctx, h, p)
 		}
-		left.abandon()
+		left.dismiss(ctx, p)
 	}
 	// Readers that came first have not waited for this one, and must get their place in line first too.
 	if ahead := m.client.owners.partyAhead(h.lock); ahead != nil && p != tryOnce {
@@ -346,7 +353,7 @@ func (m *Mutex) outwaitLostHolder(ctx context.Context, h *hold, p patience) erro
 		return errRerouted // to the gate, which the writer has
 	}
 	if !h.aside { // a ticket may not work twice
-		h.lease.forgoMinHold()
+		h.lease.forgo()
 		h.lease.abandon()
 	}
 	var err error
@@ -380,6 +387,9 @@ func (m *Mutex) reenter(ctx context.Context, h *hold, p patience) error {
 	case ctx.Err() != nil:
 		err = lockError(m.name(), fmt.Errorf("%w: %w", ErrBusy, ctx.Err()))
 	case h.role == reading, h.role == covering: // Redis does not count a reader's locks
+		return nil
+	case h.outermost.cfg.linger != 0:
+		l.startUpdate(h.outermost)
 		return nil
 	default:
 		// The lease protects the caller whatever count Redis has, so only a loss stops it.

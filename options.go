@@ -31,6 +31,7 @@ type config struct {
 	maxWait      time.Duration
 	minHold      time.Duration
 	maxHold      time.Duration
+	linger       time.Duration
 	note         string
 	acks         int
 	grace        time.Duration
@@ -62,7 +63,7 @@ func (c *config) with(opts []Option) (*config, error) {
 // sameLease reports whether a lease asked for under c also suits other.
 func (c *config) sameLease(other *config) bool {
 	return c.prefix == other.prefix && c.ttl == other.ttl && c.minHold == other.minHold && c.acks == other.acks &&
-		c.grace == other.grace
+		c.grace == other.grace && c.linger == other.linger
 }
 
 // sharesLeaseWith reports whether readers with c and with other can have one lease at the
@@ -77,7 +78,7 @@ func (c *config) sharesLeaseWith(other *config) bool {
 // forBorrower leaves out what is the lender's to set.
 func (c *config) forBorrower() *config {
 	cfg := *c
-	cfg.minHold, cfg.note = 0, ""
+	cfg.minHold, cfg.linger, cfg.note = 0, 0, ""
 	return &cfg
 }
 
@@ -137,6 +138,22 @@ func WithMaxHold(d time.Duration) Option {
 			return invalid("WithMaxHold(%v): must be from 0 to a year", d)
 		}
 		c.maxHold = d
+		return nil
+	}
+}
+
+// WithLinger saves round trips. An unlock then returns without waiting for Redis, and the
+// process keeps the lock for its next caller until d after Redis granted it. That caller needs no
+// round trip. In return, another process waits up to d and one critical section longer, and its try
+// may fail on a lock that nobody is using. [Client.Close] and [Client.Shutdown] release what lingers.
+//
+// The default is 0, and the most a year. A few milliseconds give most of the gain.
+func WithLinger(d time.Duration) Option {
+	return func(c *config) error {
+		if d < 0 || d > maxLease {
+			return invalid("WithLinger(%v): must be from 0 to a year", d)
+		}
+		c.linger = d
 		return nil
 	}
 }

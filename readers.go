@@ -92,9 +92,14 @@ func (o *owners) arriveToRead(key string, goroutine int64, from *source, cfg *co
 
 // seatLocked puts h, which has passed the gate, in the latest party or in a new one.
 func (o *owners) seatLocked(h *hold, wait bool) {
-	r := h.lock.readersLocked()
+	r, now := h.lock.readersLocked(), o.dog.store.Now()
+	if l := h.lock.lingering.Load(); l != nil && l.party != nil && l.party.cfg != nil && l.party.admits(h.cfg, now) {
+		if h.lock.lingering.CompareAndSwap(l, nil) {
+			r.latest = l
+		}
+	}
 	l := r.latest
-	if l == nil || !r.latestAdmits(h.cfg, o.dog.store.Now(), wait) {
+	if l == nil || !r.latestAdmits(h.cfg, now, wait) {
 		if l = o.newPartyLocked(h, readerSeat, wait); wait {
 			r.latest = l
 		}
@@ -107,9 +112,19 @@ func (o *owners) seatLocked(h *hold, wait bool) {
 // A party that waits has one backoff between its members, so that must not be one that can stop.
 func (r *readers) latestAdmits(cfg *config, now instant, wait bool) bool {
 	p := r.latest.party
-	inTime := now-p.since < lease.Turn || p.waiting && r.waiting >= maxPlaces
-	return inTime && p.size < maxParty && (!p.waiting || wait && cfg.backOff == nil) && p.cfg.sharesLeaseWith(cfg)
+	if !p.waiting {
+		return p.admits(cfg, now)
+	}
+	inTime := now-p.since < lease.Turn || r.waiting >= maxPlaces
+	return inTime && wait && cfg.backOff == nil && p.hasRoomFor(cfg)
 }
+
+// admits is for a party that has been granted its lease.
+func (p *party) admits(cfg *config, now instant) bool {
+	return now-p.since < cfg.turn() && !p.borrows && p.hasRoomFor(cfg)
+}
+
+func (p *party) hasRoomFor(cfg *config) bool { return p.size < maxParty && p.cfg.sharesLeaseWith(cfg) }
 
 func (o *owners) newPartyLocked(first *hold, extra *store.Extra, wait bool) *ownedLease {
 	l := o.newLease(first, new(waitReason), extra, wait)
@@ -249,13 +264,12 @@ func (o *owners) leaveParty(h *hold) (d departure) {
 	case h.outermost != nil && !h.ousted:
 		r.inside--
 	}
-	if d.last = l.party.size == 0 && h.cover == nil; d.last {
-		if l.party.waiting {
-			r.waiting--
-		}
-		if r.latest == l {
-			r.latest = nil
-		}
+	if d.last = l.party.size == 0 && h.cover == nil; d.last && l.party.waiting {
+		r.waiting--
+	}
+	// If h could not enter on a lease that has been granted, that may be lost.
+	if r.latest == l && (d.last || h.outermost == nil && !l.party.waiting) {
+		r.latest = nil
 	}
 	if h.ousted {
 		o.doneLocked(h.lock, 0)

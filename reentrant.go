@@ -57,6 +57,8 @@ type localLock struct {
 
 	readers atomic.Pointer[readers] // nil until one comes
 	permits *permitLine             // the same
+
+	lingering atomic.Pointer[ownedLease]
 }
 
 // hold is one caller's claim on a lock, from its arrival to its last unlock.
@@ -403,7 +405,8 @@ func (o *owners) vacateLocked(h *hold) {
 func (o *owners) doneLocked(lock *localLock, holds int) {
 	o.busy -= holds
 	r := lock.readers.Load()
-	if lock.gate.admitted == nil && lock.aside == 0 && len(lock.asideHolds) == 0 && (r == nil || r.count == 0) && o.locks[lock.key] == lock {
+	unused := lock.gate.admitted == nil && lock.aside == 0 && len(lock.asideHolds) == 0 && (r == nil || r.count == 0)
+	if unused && lock.lingering.Load() == nil && o.locks[lock.key] == lock {
 		delete(o.locks, lock.key)
 	}
 	if o.busy == 0 && o.idle != nil {

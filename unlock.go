@@ -89,9 +89,7 @@ func (m *Mutex) afterLeaving(h, ended *hold) unlocking {
 	case ended == outermost:
 		// The lock is done with: the lease goes to the next goroutine, or back to Redis.
 		if u.ended = outermost; !l.canPassOn() || !owners.pass(outermost) {
-			l.release()
-			owners.vacate(outermost)
-			u.awaits = released
+			u.awaits = owners.letGo(l, outermost, func() { owners.vacate(outermost) })
 		}
 	case outermost.role == writing && outermost.count.Load() == 0 && downgrade(outermost):
 		u.ended, u.awaits = outermost, updated
@@ -134,8 +132,7 @@ func (m *Mutex) afterReading(u unlocking, over bool) unlocking {
 		u.hold = h
 		return u
 	case d.last:
-		u.lease.release()
-		u.awaits = released
+		u.awaits = m.client.owners.letGo(u.lease, h, func() {})
 	case h.exported.Load():
 		u.lease.startUpdate(h)
 		u.awaits = updated
@@ -155,6 +152,9 @@ func (u unlocking) await(ctx context.Context) error {
 	case onlyLoss:
 		return u.lease.awaitNothing()
 	case updated:
+		if u.hold.outermost.cfg.linger != 0 {
+			return u.lease.awaitNothing()
+		}
 		return u.lease.awaitUpdateAndUnlock(ctx, u.lease.lock())
 	case released:
 		return u.lease.awaitRelease(ctx)

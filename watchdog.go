@@ -53,6 +53,8 @@ type endListener interface {
 	leaseEnded(cause error)
 	// leaseFreed says that a lost lease's holder has had its time to stop, and has not unlocked.
 	leaseFreed()
+	// leaseReleased says that a lease with WithLinger is done with.
+	leaseReleased()
 }
 
 // holdState is what the holders of a lease want Redis to hold.
@@ -96,7 +98,9 @@ func (l *liveLease) advanceLocked(now instant) {
 			l.dog.store.Unwatch(l.watched, l)
 			l.watched = nil
 		}
-		l.dog.track(l, from, to)
+		if l.dog.track(l, from, to); to == lease.Released && l.cfg.linger != 0 {
+			l.listener.leaseReleased()
+		}
 	}
 	if l.watchAt != 0 && l.watchAt <= now {
 		l.watchAt, l.watched = 0, l.dog.store.Watch(l.cfg.prefix, l.key, l.rule.Record().Confirmed, l)
@@ -221,11 +225,18 @@ func (l *liveLease) canPassOn() bool {
 	return l.lossLocked(now) == nil && l.extra == nil && l.cfg.minHold == 0 && l.rule.CanPassOn(now)
 }
 
-// passOn starts a hold with cfg on this lease, if it can, and returns its fencing token.
-func (l *liveLease) passOn(cfg *config) (fence int64, ok bool) {
+// passOn starts a hold with cfg on this lease, if it can, and returns its fencing token. seat is nil for a writer.
+func (l *liveLease) passOn(cfg *config, seat *store.Extra) (fence int64, ok bool) {
 	now := l.lock()
 	defer l.advanceAndUnlock(now)
-	if ok = l.cfg.sameLease(cfg) && l.rule.PassOn(now); ok {
+	switch {
+	case !l.cfg.sameLease(cfg):
+	case seat == nil:
+		ok = l.extra == nil && l.rule.PassOn(now)
+	default:
+		ok = l.extra != nil && *l.extra == *seat && l.rule.InTurn(now) && l.rule.Reuse(now)
+	}
+	if ok {
 		l.cfg = cfg
 		l.beginLocked(now)
 	}
@@ -254,10 +265,10 @@ func (l *liveLease) becomeSeat(seat store.Seat, agree func() bool) {
 	}
 }
 
-func (l *liveLease) forgoMinHold() {
+func (l *liveLease) forgo() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.rule.ForgoMinHold()
+	l.rule.Forgo()
 }
 
 // editExtraLocked returns a copy to change, since requests that are under way have the old one.

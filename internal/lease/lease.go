@@ -45,7 +45,7 @@ import (
 
 const (
 	// Turn is how long after its grant a lease may pass from goroutine to goroutine.
-	// Then it goes back through Redis, where other processes wait.
+	// Then it goes back through Redis, where other processes wait. A lease that lingers has a longer one.
 	Turn = 2 * time.Millisecond
 	// soon is when a lease is renewed that Redis knows only in part: one that was
 	// handed over with a short expiry, or has passed to another goroutine.
@@ -138,12 +138,12 @@ const (
 
 // Lease is the life of one owner id in Redis. It is not safe for concurrent use.
 type Lease struct {
-	ttl, minHold time.Duration
+	ttl, minHold, linger time.Duration
 
 	// What the holder may rely on.
 	granted  Instant       // zero if it never was
 	deadline Instant       // the greatest trustedUntil so far
-	limit    Instant       // when the hold ends whatever Redis says; zero for never
+	limit    Instant       // when the hold or the lingering ends, whatever Redis says; zero for never
 	notice   time.Duration // for how long after the deadline others stay out, at least
 	loss     error         // set once, perhaps only by the answer to the release
 
@@ -158,6 +158,7 @@ type Lease struct {
 	// The small fields stand together, since each lock allocates a Lease.
 	state    State
 	closed   bool  // the client is, so the lease is not renewed or passed on
+	idle     bool  // it lingers, or has: there is no holder to tell of a loss
 	reported bool  // the loss has been
 	inRedis  bool  // an acquire may have left the lock, or a place in its line
 	urgent   bool  // a goroutine waits for the next request
@@ -167,7 +168,9 @@ type Lease struct {
 }
 
 // New returns a lease that is Wanted.
-func New(ttl, minHold time.Duration) Lease { return Lease{ttl: ttl, minHold: minHold} }
+func New(ttl, minHold, linger time.Duration) Lease {
+	return Lease{ttl: ttl, minHold: minHold, linger: linger}
+}
 
 // trustedUntil is the rule. Others can enter at g.Start + g.Length at the earliest.
 // The holder is promised its notice in which to stop; the rest of the margin is
@@ -193,6 +196,12 @@ func (l *Lease) IsHeld(now Instant) bool {
 
 // lose ends the hold. If its holder has not unlocked by freeAt, the lease releases itself.
 func (l *Lease) lose(why error, freeAt Instant) {
+	if l.idle {
+		if l.state == Held {
+			l.state, l.due, l.urgent, l.failures, l.fault = Releasing, 1, true, 0, nil
+		}
+		return
+	}
 	if l.loss = why; l.state == Held {
 		l.state, l.due, l.urgent = Lost, freeAt, false
 	}
@@ -306,9 +315,14 @@ func (l *Lease) SetCount(now Instant, count int, changed bool) {
 	}
 }
 
-// CanPassOn reports whether another goroutine may have the lease without asking Redis.
+// InTurn reports whether a new hold may start on the lease without asking Redis.
+func (l *Lease) InTurn(now Instant) bool {
+	return l.IsHeld(now) && now-l.granted < max(Turn, l.linger) && l.minHold == 0 && !l.closed
+}
+
+// CanPassOn reports whether that hold may be a writer's, which needs a fencing token of its own.
 func (l *Lease) CanPassOn(now Instant) bool {
-	return l.IsHeld(now) && now-l.granted < Turn && l.record.Fence < l.record.LastFence && l.minHold == 0 && !l.closed
+	return l.InTurn(now) && l.record.Fence < l.record.LastFence
 }
 
 // PassOn starts another goroutine's hold with the next fencing token, if it can.
@@ -317,13 +331,39 @@ func (l *Lease) PassOn(now Instant) bool {
 		return false
 	}
 	// Tell Redis the new token soon. If an earlier change is unconfirmed, its request will carry this one.
-	if l.writtenSeq == l.record.Seq {
+	// Lingering is for saving requests, so there the token waits for the next renewal.
+	if l.writtenSeq == l.record.Seq && l.linger == 0 {
 		l.due = l.granted + soon
 	}
-	l.record.Count, l.limit = 1, 0
+	l.record.Count, l.limit, l.idle = 1, 0, false
 	l.record.Fence++
 	l.record.Seq++
 	return true
+}
+
+// Linger ends a hold, and keeps the lease for another until its time to linger is over. Whatever would
+// make it Lost meanwhile releases it. That time counts from the grant, so that no use can prolong it.
+func (l *Lease) Linger(now Instant) {
+	if l.InTurn(now) && now < l.granted+l.linger {
+		l.idle, l.limit = true, l.granted+l.linger
+	} else {
+		l.Release(now)
+	}
+}
+
+// Reuse ends the lingering, if any, for a reader or a permit. It reports whether the lease is Held.
+func (l *Lease) Reuse(now Instant) bool {
+	if l.IsHeld(now) && l.idle {
+		l.idle, l.limit = false, 0
+	}
+	return l.state == Held
+}
+
+// StopLingering releases the lease if it has no holder.
+func (l *Lease) StopLingering(now Instant) {
+	if l.idle && l.state == Held {
+		l.Release(now)
+	}
 }
 
 // Release gives up the lock, or the wait for it.
@@ -447,8 +487,8 @@ func (l *Lease) MinHoldLeft(now Instant) time.Duration {
 	return max(0, l.granted+l.minHold-now)
 }
 
-// ForgoMinHold is for a lease that is given back unused.
-func (l *Lease) ForgoMinHold() { l.minHold = 0 }
+// Forgo is for a lease that is to be given back unused. It then has no minimum hold, and does not linger.
+func (l *Lease) Forgo() { l.minHold, l.linger = 0, 0 }
 
 // LimitLeft returns for how long the hold may still go on, or zero if it has no limit.
 func (l *Lease) LimitLeft(now Instant) time.Duration {

@@ -18,6 +18,7 @@ const (
 	shortGrant = 8 * time.Second
 	// inFlight is how many requests are followed at once. Any more are lost.
 	inFlight = 2
+	linger   = 20 * time.Second
 )
 
 var errAnswer = errors.New("an answer")
@@ -56,6 +57,7 @@ type world struct {
 	wasHeld      bool          // ever
 	isOver       bool          // it has stopped being held, or was given up
 	unlocked     bool          // Release was called
+	idle         bool          // it has no holder, because Linger was called
 	lossReports  int           // how often
 	owesRelease  bool          // Redis may have the lock for nobody
 	notice       time.Duration // the least that any confirmed grant promises
@@ -110,7 +112,7 @@ type event struct {
 }
 
 func events() []event {
-	held := func(w *world) bool { return w.wasHeld && !w.unlocked }
+	held := func(w *world) bool { return w.wasHeld && !w.unlocked && !w.idle }
 	all := []event{
 		{"ask", func(w *world) bool { w.send(acquire); return !w.wasHeld && !w.unlocked }, false},
 		{"alarm", func(w *world) bool { at := w.lease.WakeAt(); w.now = max(w.now, at); return at != 0 }, false},
@@ -118,7 +120,16 @@ func events() []event {
 		{"pause until just before the deadline", func(w *world) bool { was := w.now; w.now = w.lease.deadline - 1; return w.now > was }, true},
 		{"unlock", func(w *world) bool { was := w.unlocked; w.unlocked = true; w.lease.Release(w.now); return !was }, false},
 		{"nest or come back", func(w *world) bool { w.lease.SetCount(w.now, 3-w.lease.Record().Count, false); return held(w) }, false},
-		{"pass on", func(w *world) bool { w.limit = 0; return held(w) && w.lease.PassOn(w.now) }, false},
+		{"pass on", func(w *world) bool {
+			w.limit, w.idle = 0, false
+			return w.wasHeld && !w.unlocked && w.lease.PassOn(w.now)
+		}, false},
+		{"linger", func(w *world) bool {
+			can := held(w) && w.lease.linger != 0 && w.lease.IsHeld(w.now)
+			w.lease.Linger(w.now)
+			w.limit, w.idle = w.lease.granted+linger, true
+			return can
+		}, false},
 		{"doubt", func(w *world) bool { w.lease.Doubt(w.now, w.now); return held(w) }, false},
 		{"limit", func(w *world) bool {
 			was := w.limit
@@ -169,9 +180,10 @@ func (w *world) act() string {
 			}
 		case SendRelease:
 			w.owesRelease = false
-			if w.send(release); !w.unlocked {
+			if w.send(release); !w.unlocked && !w.idle {
 				return "it releases a lock that is in use"
 			}
+			w.unlocked = true
 		case ReportLoss:
 			// One that was paused past its lease, or whose lock is gone, has no time to stop.
 			if w.lossReports++; w.now < w.expires {
@@ -254,7 +266,7 @@ func explore(t *testing.T, start world, depth int) map[world]bool {
 }
 
 func TestNoOrderOfEventsTrustsALeasePastWhatWasConfirmed(t *testing.T) {
-	seen, states := explore(t, world{lease: New(ttl, 0), now: time.Hour, notice: ttl}, 8), map[State]int{}
+	seen, states := explore(t, world{lease: New(ttl, 0, 0), now: time.Hour, notice: ttl}, 8), map[State]int{}
 	renewed := 0
 	for w := range seen {
 		if states[w.lease.State()]++; w.lease.State() == Held && w.now > w.lease.granted+shortGrant && w.lease.record.Confirmed > w.lease.granted {
@@ -263,5 +275,24 @@ func TestNoOrderOfEventsTrustsALeasePastWhatWasConfirmed(t *testing.T) {
 	}
 	if t.Logf("%d worlds, by state %v", len(seen), states); len(states) != int(Released)+1 || renewed == 0 {
 		t.Errorf("the bound is too low to show anything: %d leases live on a renewal", renewed)
+	}
+}
+
+func TestNorDoesAnyWhileItLingers(t *testing.T) {
+	start := world{lease: New(ttl, 0, linger), now: time.Hour, notice: ttl}
+	start.send(acquire)
+	start.run(&start.requests[0], ttl)
+	start.deliver(start.requests[0], start.requests[0].answer)
+	start.requests[0], start.wasHeld = request{}, true
+	reused, releasedItself := false, false
+	for w := range explore(t, start, 6) {
+		reused = reused || w.lease.State() == Held && w.lastFence == 2 && w.now > w.lease.granted+Turn
+		releasedItself = releasedItself || w.lease.idle && w.lease.State() == Released
+		if w.lease.idle && w.lossReports > 0 {
+			t.Fatal("it reports a loss although it has no holder")
+		}
+	}
+	if !reused || !releasedItself {
+		t.Error("the bound is too low to show anything")
 	}
 }
