@@ -155,7 +155,11 @@ func TestCallersPastTheLimitOfPlacesKeepTheirOrder(t *testing.T) {
 		for i := range MaxPlaces + 10 {
 			from := map[bool]context.Context{true: waiting, false: ctx}[i%MaxPlaces == 5]
 			calls = append(calls, Async(func() error {
-				return s.Do(from, 1, func(context.Context) error { order = append(order, i); return nil })
+				return s.Do(from, 1, func(context.Context) error {
+					order = append(order, i)
+					time.Sleep(time.Microsecond) // in which the caller that has moved up gets its place
+					return nil
+				})
 			}))
 			synctest.Wait()
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"sync"
 	"time"
 
 	"github.com/bsm/redislock"
@@ -107,10 +108,10 @@ func nested(ctx context.Context, mu *remutex.Mutex, inside func()) error {
 	return plainLock(ctx, mu, inside)
 }
 
-func ours(call style) contestant {
+func ours(call style, opts ...remutex.Option) contestant {
 	return contestant{"remutex", func(t target) (client, error) {
 		rdb := t.dial()
-		locks, err := remutex.New(rdb)
+		locks, err := remutex.New(rdb, opts...)
 		ctx, cancel := context.WithCancel(context.Background())
 		return client{
 			with:  func(name string, inside func()) error { return call(ctx, locks.Mutex(name), inside) },
@@ -182,6 +183,24 @@ func connectRedislock(pipelining *redis.AutoPipelineOptions) func(target) (clien
 		return c, nil
 	}
 }
+
+// unlockingApart is what a peer's user can do in place of WithLinger: release in a goroutine of its own.
+var unlockingApart = contestant{"redislock, releasing in a goroutine", func(t target) (client, error) {
+	t.conns += 8
+	ctx, rdb := context.Background(), t.dial()
+	locks := redislock.New(rdb)
+	options := &redislock.Options{RetryStrategy: redislock.LinearBackoff(peerRetry)}
+	var releases sync.WaitGroup
+	return client{close: func() { releases.Wait(); _ = rdb.Close() }, with: func(name string, inside func()) error {
+		lock, err := locks.Obtain(ctx, name, peerTTL, options)
+		if err != nil {
+			return err
+		}
+		inside()
+		releases.Go(func() { _ = lock.Release(ctx) })
+		return nil
+	}}, nil
+}}
 
 func connectRueidis(noLoop bool) func(target) (client, error) {
 	return func(t target) (client, error) {

@@ -14,6 +14,8 @@ import (
 	"runtime/pprof"
 	"slices"
 	"time"
+
+	"github.com/remutex/remutex"
 )
 
 var (
@@ -23,6 +25,7 @@ var (
 	against = flag.String("against", "", "run the peers that match this `regexp`")
 	chart   = flag.String("chart", "../docs/benchmark.svg", "`file` for the chart; empty for none")
 	pin     = flag.String("server-cpus", "", "keep the servers on this `list` of CPUs, with taskset, and draw no chart")
+	ofFloor = flag.Bool("floor", false, "time the least that remutex's guarantees could cost, in its place; for rows with new names only")
 	profile = flag.String("cpuprofile", "", "`file` for a CPU profile")
 )
 
@@ -66,7 +69,7 @@ func run() error {
 		rows = append(rows, r)
 	}
 	printTable(rows)
-	if *chart == "" || *only != "" || *against != "" || *pin != "" {
+	if *chart == "" || *only != "" || *against != "" || *pin != "" || *ofFloor {
 		return nil
 	}
 	return drawChart(*chart, rows)
@@ -82,7 +85,13 @@ func compete(w workload, rivals []contestant) (row, error) {
 	if w.style == nil {
 		w.style = plainLock
 	}
-	everyone := append([]contestant{ours(w.style)}, rivals...)
+	everyone := append([]contestant{ours(w.style, remutex.WithLinger(w.linger))}, rivals...)
+	if *ofFloor {
+		everyone[0] = floor
+	}
+	if w.peersUnlockApart {
+		everyone = append(everyone[:1], unlockingApart)
+	}
 	results := make([]result, len(everyone))
 	for range *rounds {
 		for i, c := range everyone {

@@ -69,7 +69,7 @@ func printTable(rows []row) {
 		var waits string
 		if r.instead != nil && r.ours.wait() > 0 {
 			waits = r.ours.wait().Round(time.Millisecond).String() // a peer that starves its callers has hardly any that count
-		} else if r.oneName {
+		} else if r.oneName && r.clients > 1 {
 			ours, theirs := r.ours.wait(), slices.MinFunc(r.peers, func(a, b result) int { return cmp.Compare(a.wait(), b.wait()) }).wait()
 			waits = fmt.Sprintf("%v against %v: %s shorter",
 				ours.Round(time.Millisecond), theirs.Round(time.Millisecond), times(float64(theirs)/float64(ours)))

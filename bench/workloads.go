@@ -22,10 +22,14 @@ type workload struct {
 	handOver            bool // time single hand-overs instead of throughput
 	nameBytes           int
 	style               style // nil for Lock and Unlock
+	linger              time.Duration
+	peersUnlockApart    bool
 	// instead, if set, replaces the plain lock and unlock; see kinds.go.
 	instead  func(workload, []client, time.Duration) (score, error)
 	headline bool // in the chart
 }
+
+const linger = 5 * time.Millisecond
 
 var workloads = []workload{
 	{name: "1 goroutine, new names", clients: 1, goroutines: 1, headline: true},
@@ -43,6 +47,10 @@ var workloads = []workload{
 	{name: "10 names at once, 1 goroutine", clients: 1, goroutines: 1, instead: lockMany},
 	{name: "10 names at once, 1 goroutine, +2 ms", on: delayed, clients: 1, goroutines: 1, instead: lockMany},
 	{name: "10 names at once, 1 goroutine, Cluster", on: cluster, clients: 1, goroutines: 1, instead: lockMany},
+	{name: "linger, 1 goroutine, one name", clients: 1, goroutines: 1, oneName: true, linger: linger},
+	{name: "linger, 1 goroutine, new names, +2 ms", on: delayed, clients: 1, goroutines: 1, linger: linger},
+	{name: "linger, 1 goroutine, new names, +2 ms, peer does not wait", on: delayed, clients: 1, goroutines: 1, linger: linger, peersUnlockApart: true},
+	{name: "linger, 200 goroutines, distinct names", clients: 1, goroutines: 200, linger: linger},
 	{name: "LockContext, 1 goroutine", clients: 1, goroutines: 1, style: lockContext},
 	{name: "LockContext, 200 goroutines", clients: 1, goroutines: 200, style: lockContext},
 	{name: "Do, 1 goroutine", clients: 1, goroutines: 1, style: do},

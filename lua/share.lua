@@ -7,8 +7,8 @@
 --            A renewal's ttl is the length of its leases
 --
 -- Uses: call format match DONE BUSY NOT_OWNER REVOKED refuseClosed now ledger mark raiseMark closedUntil guardOf
---   leaveLine joinLine wakeFirst forgotten restore contend firstInLine HELD KEPT WITHDRAWN storeSeat placeSeat dropSeat seatOf
---   fits grantSeat settle readShared
+--   leaveLine joinLine wakeFirst forgotten restore contend HELD KEPT WITHDRAWN storeSeat placeSeat dropSeat seatOf
+--   fits grantSeat admit settle readShared
 -- Defines: action seatKind seatWeight seatTag findSeat takeSeat renewSeat releaseSeat leaveSeat
 
 local action, seatKind, seatWeight, seatTag, findSeat, takeSeat, renewSeat, releaseSeat, leaveSeat
@@ -86,21 +86,18 @@ do
       extend(lock, seat, expiry, expiry)
       return {DONE, seat.fence, seat.fence}
     end
-    -- Those ahead may fit by now, because a waiter before them has died, or the server has opened.
-    local first = lock.used > 0 and firstInLine(key, '', id)
-    local unheardFor = first and first ~= id and settle(lock, id)
-    if first and first ~= id then
-      seat = seatOf(lock, id)
-      if seat and seat.state == HELD then return takeSeat(key, id, expiry) end
-      first = firstInLine(key, '', id)
-    end
-    if not seat and (first or id) == id and fits(lock, seatKind, seatWeight, capacity) then
+    -- Those in line may fit by now, because a waiter before them has died, or the server has opened.
+    local admitted, first, _, unheardFor
+    if lock.used > 0 then admitted, first, _, unheardFor = admit(lock, id) end
+    if admitted then
+      settle(lock, id)
+      return takeSeat(key, id, expiry)
+    elseif not seat and (first or id) == id and fits(lock, seatKind, seatWeight, capacity) then
       seat = grantSeat(lock, id, seatKind, seatWeight, capacity, tonumber(expiry), expiry)
       if first then leaveLine(key, id) end
       settle(lock, id)
       return {DONE, seat.fence, seat.fence}
-    end
-    if place ~= '' and not seat then
+    elseif place ~= '' and not seat then
       joinLine(key, '', id, place)
       if (first or id) == id then settle(lock, id) end -- which keeps the key for as long as the line needs it
     end

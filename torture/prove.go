@@ -121,7 +121,7 @@ var proofs = []proof{
 	},
 	{
 		protection: "guards against eviction", finding: errTwoHolders,
-		file: "lua/lib/guard.lua", from: "local guarded = ledger and", to: "local guarded = false and",
+		file: "lua/lib/sweep.lua", from: "local guarded = ledger and", to: "local guarded = false and",
 		topology: standalone, ttl: 5 * time.Second, policy: "volatile-lru", fault: cutOff(10*time.Second, blow.squeeze),
 	},
 	{

@@ -26,6 +26,7 @@ type request struct {
 	releases   bool
 	wait       *redis.IntCmd
 	patient    bool    // it waits for as long as any request does
+	checksOnce bool    // only the last of its grants and renewals checks the server; see header.go
 	claims     []claim // where scripts cannot check the assumptions
 
 	// From the replies.
@@ -90,8 +91,12 @@ func (s *Store) newRequest(conn *connection, b assumptions, ops []*Op) *request 
 	r.group(ops)
 	var loaded [kinds]bool
 	r.claims = r.claimsToCheck(s.ctx)
-	header := r.header()
+	header := r.header(r.Source == server.InScripts)
 	policy, sharedHeader := any(r.Policy), any(header)
+	var uncheckedHeader any
+	if r.checksOnce = r.canCheckOnce(); r.checksOnce {
+		uncheckedHeader = r.header(false)
+	}
 	for _, c := range r.calls {
 		locks := c.ops
 		if c.kind == Check {
@@ -114,6 +119,8 @@ func (s *Store) newRequest(conn *connection, b assumptions, ops []*Op) *request 
 		ownHeader := sharedHeader
 		if r.known != nil && r.MayLoseLedgers() {
 			ownHeader = header + r.losses(c, &s.nodes)
+		} else if r.reliesOnLastCall(c) {
+			ownHeader = uncheckedHeader
 		}
 		args = append(args, policy, ownHeader, c.ms, r.detail(&c.shape))
 		for _, op := range locks {

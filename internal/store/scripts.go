@@ -15,7 +15,7 @@ type Script struct{ Source, SHA string }
 
 // scriptFiles has the files under lua/ that make up each script, each after those whose names it uses.
 var scriptFiles = [kinds]string{
-	Acquire:      onLine + "lib/contend acquire",
+	Acquire:      onLedger + "lib/fence acquire_free lib/guard lib/batch lib/queue lib/contend acquire",
 	Renew:        onLocks + "lib/restore renew reenter hold",
 	Release:      "release_plain " + onLine + "lib/restore renew reenter release unlock",
 	Ticket:       onLine + "lib/contend lib/heard lib/restore renew reenter release lib/group lib/members borrow resume ticket",
@@ -30,9 +30,10 @@ var scriptFiles = [kinds]string{
 }
 
 const (
-	onLocks = "lib/base lib/clock lib/server lib/ledger lib/guard lib/batch "
-	onLine  = onLocks + "lib/fence lib/queue "
-	onSeats = onLine + "lib/heard lib/seat lib/seats lib/admit "
+	onLedger = "lib/base lib/clock lib/server lib/ledger lib/sweep "
+	onLocks  = onLedger + "lib/guard lib/batch "
+	onLine   = onLocks + "lib/fence lib/queue "
+	onSeats  = onLine + "lib/heard lib/seat lib/seats lib/admit "
 )
 
 // LoadScripts joins the files into scripts. It panics if one is missing.

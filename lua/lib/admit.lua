@@ -4,9 +4,9 @@
 -- weight capacity". A writer that unlocks reads only its start, and so wakes the first of them to a lock
 -- of its own. That one's next request makes the lock a shared one, and admits those behind it.
 --
--- Uses: call try format match unpack now replicated closedToCaller ledger closedUntil lastFenceText takeFences
+-- Uses: call try format match unpack int now replicated closedToCaller ledger closedUntil lastFenceText takeFences
 --   leaveLine channelOf handOver firstInLine PLACE_MS HELD parseShared seatsIn placeSeat dropSeat storeShared rebuildShared
--- Defines: fits grantSeat settle readShared
+-- Defines: fits grantSeat admit settle readShared
 
 -- fits reports whether a caller may have a seat now. Each goes by its own capacity; a reader's is 0.
 local function fits(lock, kind, weight, capacity)
@@ -25,35 +25,35 @@ local function grantSeat(lock, id, kind, weight, capacity, ms, ring)
   return seat
 end
 
--- settle follows every change. It admits those that fit, and stores the lock, or ends it if
--- it has no seats. It returns the ms after which the first waiter will count as killed, if it may.
-local function settle(lock, caller)
-  local key, spare, first, unheardFor = lock.key, 0
+-- admit gives seats to those at the head of the line that fit, and returns whether there were any.
+-- It then returns the first that is left, whether it would share, and the ms after which it may count as killed.
+local function admit(lock, caller)
+  local key, any = lock.key, false
   while ledger and closedUntil <= now and closedToCaller == '0' do
-    first, unheardFor = firstInLine(key, '', caller)
-    if not first then break end
-    local asked, ttl, sent, kind, weight, capacity = match(call('HGET', key, 'wait:' .. first), '^(%d+) (%d+) 0 %a+ (%d+) (%a+) (%d+) (%d+)')
-    if not kind then break end -- a writer
-    if not fits(lock, kind, tonumber(weight), capacity) then
-      spare = PLACE_MS -- if the seats expire instead of being released, the line must keep its order
-      break
-    end
+    local first, place, unheardFor = firstInLine(key, '', caller)
+    local asked, ttl, sent, kind, weight, capacity = match(place or '', '^(%d+) (%d+) 0 %a+ (%d+) (%a+) (%d+) (%d+)')
+    if not (kind and fits(lock, kind, tonumber(weight), capacity)) then return any, first, kind, unheardFor end
     leaveLine(key, first)
     -- As in handOver, a waiter that may be dead gets a short lease, which it must extend.
     local lease = math.min(tonumber(ttl), unheardFor or 9900)
-    grantSeat(lock, first, kind, tonumber(weight), capacity, lease, not unheardFor and tostring(lease) or nil)
+    grantSeat(lock, first, kind, tonumber(weight), capacity, lease, not unheardFor and int(lease) or nil)
+    any = true
     if sent == '0' or replicated == '1' or unheardFor then
       try('PUBLISH', channelOf(first), first)
     elseif first ~= caller then
       try('PUBLISH', channelOf(first), format('%s %s %d %d %s %s', first, sent, now - asked, lease, lastFenceText, lastFenceText))
     end
   end
-  if lock.used > 0 then
-    storeShared(lock, spare)
-    return unheardFor
-  end
-  call('HDEL', key, 'seats')
-  handOver(key, lock.since)
+  return any
+end
+
+-- settle follows every change. It admits those that fit, and stores the lock, or ends it if it has no seats.
+local function settle(lock, caller)
+  local _, _, shares = admit(lock, caller)
+  -- If the seats expire instead of being released, the line must outlive them to keep its order.
+  if lock.used > 0 then return storeShared(lock, shares and PLACE_MS or 0) end
+  call('HDEL', lock.key, 'seats')
+  handOver(lock.key, lock.since)
 end
 
 -- readShared returns the lock without its expired seats, if it is a shared one. If not, it

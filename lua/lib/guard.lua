@@ -4,21 +4,8 @@
 -- So each lease also has a guard: a field of the ledger, which has no expiry and is
 -- not evicted with it. A guard with the owner '' keeps everybody out.
 --
--- Uses: call try match int now policy lacksRandom ledger mark marksExtensions raiseMark
--- Defines: guarded guard guardOf expire remove
-
-local guarded = ledger and policy ~= ''
-
--- A holder that crashes leaves its guard behind. Each call sweeps a few.
-if guarded then
-  -- Any number is a valid cursor, and this one moves through the whole hash.
-  local sample = lacksRandom == '0' and call('HRANDFIELD', ledger, '10', 'WITHVALUES') or
-    call('HSCAN', ledger, int(math.floor(now / 1000) % 1048576), 'COUNT', '10')[2]
-  for i = 1, #sample, 2 do
-    local expires = match(sample[i + 1], '^(%d+) ')
-    if expires and tonumber(expires) < now then try('HDEL', ledger, sample[i]) end
-  end
-end
+-- Uses: call match int now guarded ledger mark marksExtensions raiseMark
+-- Defines: guard guardOf expire remove
 
 local function guard(key, owner, ms)
   if guarded then call('HSET', ledger, 'guard:' .. key, int(now + ms * 1000) .. ' ' .. owner, 'may_evict', '1') end

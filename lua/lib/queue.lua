@@ -32,8 +32,9 @@ local function liveAfter(key, line, start, limit)
   for _ = 0, limit do
     local waiter = call('HGET', key, 'next:' .. start)
     if not waiter or waiter == line then return end
-    local asked, ttl, sent = match(call('HGET', key, 'wait:' .. waiter), '^(%d+) (%d+) (%d+)')
-    if now - asked < PLACE_MS * 1000 then return waiter, tonumber(asked), tonumber(ttl), sent end
+    local place = call('HGET', key, 'wait:' .. waiter)
+    local asked, ttl, sent = match(place, '^(%d+) (%d+) (%d+)')
+    if now - asked < PLACE_MS * 1000 then return waiter, tonumber(asked), tonumber(ttl), sent, place end
     leaveLine(key, waiter)
   end
 end

@@ -1,0 +1,49 @@
+-- acquire_free.lua: the common case of acquire.lua. It takes the locks that are free, before
+-- the script spends time on defining what only a busy one needs.
+--
+-- Arguments
+--   those of acquire.lua
+-- Results
+--   that of lib/batch.lua if every lock was free. Otherwise the script goes on, and
+--   `granted` has the owner ids that have got theirs, each with the token firstFence.
+--
+-- Uses: call unpack int now lacksCopy ledger mark closedUntil longestTTL guarded lastFence lastFenceText takeFences
+-- Defines: granted firstFence
+
+local granted, firstFence = {}, nil
+
+if ledger and closedUntil <= now then
+  -- After an error, acquire.lua asks again for each lock, and reports it for those that it concerns.
+  local ok, got, first, count = pcall(function()
+    local keys, args, got, count, first, model = KEYS, ARGV, {}, 0, nil, nil
+    local expiry, fields, guards, written = args[3], nil, nil, nil
+    if guarded then
+      fields, written = {}, {'may_evict', '1'}
+      for i = 2, #keys do fields[i - 1] = 'guard:' .. keys[i] end
+      guards = call('HMGET', ledger, unpack(fields))
+    end
+    local expires = guarded and int(now + expiry * 1000) .. ' '
+    for i = 2, #keys do
+      local key, owner, taken = keys[i], args[i + 3], false
+      if guards and guards[i - 1] then
+        taken = false -- it may be held although its key was evicted
+      elseif model and lacksCopy == '0' then
+        -- One command finds the key free, and gives it the fields and the expiry.
+        taken = call('COPY', model, key) == 1 and call('HSET', key, 'owner', owner)
+      elseif call('PTTL', key) == -2 then
+        if not model then first, model = takeFences(string.sub(args[4], -1) == '1' and mark or 0), key end
+        call('HSET', key, 'owner', owner, 'count', '1', 'fence', first == lastFence and lastFenceText or int(first), 'since', lastFenceText)
+        taken = call('PEXPIRE', key, expiry)
+      end
+      if taken then
+        got[owner], count = true, count + 1
+        if written then written[#written + 1], written[#written + 2] = fields[i - 1], expires .. owner end
+      end
+    end
+    if written and count > 0 then call('HSET', ledger, unpack(written)) end
+    return got, first, count
+  end)
+  if ok and count == #KEYS - 1 then return {first, mark, longestTTL} end
+  if ok then granted, firstFence = got, first end
+end
+
