@@ -17,7 +17,7 @@ import (
 const pageSize = 1000
 
 func lsCommand(s *server) *cobra.Command {
-	var out printer
+	var out lockPrinter
 	cmd := &cobra.Command{
 		Use:     "ls [PATTERN]",
 		Short:   "List the held locks whose names match a Redis glob",
@@ -44,6 +44,7 @@ func lsCommand(s *server) *cobra.Command {
 					}
 				}
 			}
+			defer s.sayIfClosed(cmd.Context(), locks)
 			return flush()
 		},
 	}
@@ -52,16 +53,23 @@ func lsCommand(s *server) *cobra.Command {
 }
 
 func showCommand(s *server) *cobra.Command {
-	out := printer{owners: true}
+	out := lockPrinter{owners: true}
 	cmd := &cobra.Command{
 		Use:     "show NAME",
 		Short:   "Show who holds a lock; the status is 1 if nobody does",
 		Example: "  remutex show nightly",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			_, lock, err := s.inspect(cmd.Context(), args[0])
+			locks, err := s.connect()
 			if err != nil {
 				return err
+			}
+			lock, err := inspect(cmd.Context(), locks, args[0])
+			if err == nil || errors.Is(err, remutex.ErrNotHeld) {
+				defer s.sayIfClosed(cmd.Context(), locks)
+			}
+			if err != nil {
+				return failed(err)
 			}
 			return out.print([]remutex.LockInfo{lock})
 		},
@@ -83,12 +91,16 @@ status is 1 if there was no such hold.`,
 		Example: "  remutex revoke nightly\n  remutex revoke --owner web-3:4711:K7QW2MZP4XN6RTBA:1f nightly",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			locks, lock, err := s.inspect(cmd.Context(), args[0])
+			locks, err := s.connect()
 			if err != nil {
 				return err
 			}
+			lock, err := inspect(cmd.Context(), locks, args[0])
+			if err != nil {
+				return failed(err)
+			}
 			if owner != "" && owner != lock.Owner {
-				return exit{1, fmt.Errorf("that hold has ended: %s has the lock now", holderOf(lock))}
+				return exit{status: 1, err: fmt.Errorf("that hold has ended: %s has the lock now", holderOf(lock))}
 			}
 			if err := locks.Revoke(cmd.Context(), lock); err != nil {
 				return failed(err)
@@ -101,18 +113,10 @@ status is 1 if there was no such hold.`,
 	return cmd
 }
 
-func (s *server) inspect(ctx context.Context, name string) (*remutex.Client, remutex.LockInfo, error) {
-	locks, err := s.connect()
-	if err != nil {
-		return nil, remutex.LockInfo{}, err
-	}
+func inspect(ctx context.Context, locks *remutex.Client, name string) (remutex.LockInfo, error) {
 	ctx, cancel := context.WithTimeout(ctx, reachTimeout)
 	defer cancel()
-	lock, err := locks.Inspect(ctx, name)
-	if err != nil {
-		err = failed(err)
-	}
-	return locks, lock, err
+	return locks.Inspect(ctx, name)
 }
 
 func awaitEnd(ctx context.Context, locks *remutex.Client, lock remutex.LockInfo) error {

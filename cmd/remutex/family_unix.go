@@ -3,10 +3,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
-	"os/exec"
 	"os/signal"
 	"slices"
 	"syscall"
@@ -15,129 +15,119 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var forwarded = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM}
+const (
+	posixShell = "/bin/sh"
+	// gatherTime is how long a signal waits for copies of itself. systemd and timeout(1)
+	// signal the wrapper first, and all of the job's processes a moment later.
+	gatherTime = 50 * time.Millisecond
+)
 
-// family is the command and its descendants. They stay in this process's group,
-// so that the terminal, job control and pipelines treat them as under flock.
+var (
+	// terminating are the signals that ask for the whole job to end.
+	terminating     = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM}
+	forwarded       = append([]os.Signal{unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM}, terminating...)
+	standardStreams = []uintptr{0, 1, 2}
+)
+
+func shellCommand(line string) []string {
+	return []string{cmp.Or(os.Getenv("SHELL"), posixShell), "-c", line}
+}
+
+// family is the command and its descendants, as the keeper sees them. They are in the
+// wrapper's process group, so that the terminal, job control and pipelines treat them as under flock.
 type family struct {
-	command   *os.Process
-	exited    chan int
-	killed    bool // the command ended by a signal; set before exited is sent to
-	suspended chan os.Signal
-	strangers []int // children that this process had before, from the shell that became it
-	members   []int
+	*descendants
+	group      int // the wrapper's; 0 if its leader is outside this PID namespace
+	command    int
+	witness    *witness
+	childEnded chan os.Signal
 }
 
-func startFamily(cmd *exec.Cmd) (*family, error) {
-	f := &family{exited: make(chan int, 1), suspended: make(chan os.Signal, 1), strangers: tieToParent(cmd)}
-	signal.Notify(f.suspended, unix.SIGTSTP)
-	if err := cmd.Start(); err != nil {
-		return nil, err
+// newFamily takes this process out of the wrapper's group before there is a command, so that
+// a SIGKILL to the group always leaves somebody to end the descendants that have left it.
+func newFamily() *family {
+	f := &family{descendants: adoptDescendants(), group: syscall.Getpgrp(), childEnded: make(chan os.Signal, 1)}
+	signal.Notify(f.childEnded, unix.SIGCHLD)
+	if f.group == 0 {
+		return f // the command could not join it, so it must inherit it
 	}
-	f.command = cmd.Process
-	go f.reap()
-	return f, nil
-}
-
-// reap waits for any child, since adopted orphans need that too.
-func (f *family) reap() {
-	for {
-		var status syscall.WaitStatus
-		switch pid, err := syscall.Wait4(-1, &status, 0, nil); {
-		case errors.Is(err, syscall.EINTR):
-		case err != nil:
-			return
-		case pid != f.command.Pid:
-		case status.Signaled():
-			f.killed = true
-			f.exited <- exitSignal + int(status.Signal())
-		default:
-			f.exited <- status.ExitStatus()
-		}
+	// The leader of a group may not call setsid, so the new group is founded by a child that does nothing else.
+	founder, err := syscall.ForkExec(ownProgram(), []string{"remutex", "--version"}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Setpgid: true}})
+	if err == nil {
+		_ = syscall.Setpgid(0, founder) // if it fails, start leaves the group a moment later
+		_ = unix.Kill(founder, unix.SIGKILL)
 	}
+	return f
 }
 
-func (f *family) forward(sig os.Signal) {
-	if (sig == unix.SIGINT || sig == unix.SIGQUIT) && inForeground(f.command.Pid) {
-		return // the terminal has sent it to the command as well
+func (f *family) start(path string, argv []string) (err error) {
+	attr := &syscall.ProcAttr{Env: os.Environ(), Files: standardStreams, Sys: f.joining()}
+	dieWithParent(attr.Sys)
+	if f.command, err = syscall.ForkExec(path, argv, attr); errors.Is(err, syscall.ENOEXEC) {
+		// As execvp does for a script without a #! line.
+		f.command, err = syscall.ForkExec(posixShell, append([]string{posixShell, path}, argv[1:]...), attr)
 	}
-	_ = f.command.Signal(sig) // it may just have ended
-}
-
-// suspend answers Ctrl-Z. The renewals stop with this process, so the whole
-// family must, also those that the terminal does not reach. It returns once this
-// process is continued, and reports whether the lock is still held.
-func (f *family) suspend(held context.Context) bool {
-	continued := make(chan os.Signal, 1)
-	signal.Notify(continued, unix.SIGCONT)
-	defer signal.Stop(continued)
-	time.Sleep(100 * time.Millisecond) // for an editor to restore the terminal
-	f.signal(unix.SIGSTOP)
-	_ = unix.Kill(os.Getpid(), unix.SIGSTOP)
-	<-continued
-	select {
-	case <-held.Done():
-		return false
-	case <-time.After(20 * time.Millisecond): // an overdue watchdog has run by then
-		f.signal(unix.SIGCONT)
-		return true
-	}
-}
-
-// inForeground reports whether the terminal's keys reach both this process and pid.
-func inForeground(pid int) bool {
-	tty, err := os.Open("/dev/tty")
 	if err != nil {
-		return false
+		return err
 	}
-	defer func() { _ = tty.Close() }()
-	foreground, err := unix.IoctlGetInt(int(tty.Fd()), unix.TIOCGPGRP)
-	group, _ := syscall.Getpgid(pid)
-	return err == nil && foreground == syscall.Getpgrp() && foreground == group
+	f.witness = startWitness(f.joining()) // after the command, so that it sees no signal that the command missed
+	// The kernel takes a parent in another group of the same session for a shell with job control.
+	// It would let Ctrl-Z stop the job where no shell can continue it, as under `ssh -t`.
+	_, _ = unix.Setsid()
+	return nil
 }
 
-// end returns when all have ended, or a second after SIGKILL if some will not.
-func (f *family) end(grace time.Duration) {
-	const poll = 5 * time.Millisecond
-	killAt := time.Now().Add(grace)
-	f.signal(unix.SIGTERM)
-	for time.Until(killAt) > 0 && f.signal(0) {
-		time.Sleep(min(4*poll, time.Until(killAt)))
-	}
-	// One that forks as it is killed is caught in the next pass.
-	for limit := time.Now().Add(time.Second); f.signal(unix.SIGKILL) && time.Until(limit) > 0; {
-		time.Sleep(poll)
-	}
+func (f *family) joining() *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{Setpgid: f.group != 0, Pgid: f.group}
 }
 
-// signal sends sig to every living member, and reports whether there is one.
-func (f *family) signal(sig syscall.Signal) bool {
-	parents := livingProcesses()
-	// Earlier members count too: an orphan's parent may be init by now.
-	members := slices.DeleteFunc(f.members, func(pid int) bool { _, lives := parents[pid]; return !lives })
-	for grew := true; grew; {
-		grew = false
-		for pid, parent := range parents {
-			ours := parent == os.Getpid() && !slices.Contains(f.strangers, pid) || slices.Contains(members, parent)
-			if ours && !slices.Contains(members, pid) {
-				members, grew = append(members, pid), true
+// wait passes on signals until the command or held ends, or the wrapper dies.
+// interrupted says that the job has had a signal that asks it to end.
+func (f *family) wait(held context.Context, signals <-chan os.Signal) (result exit, interrupted bool) {
+	defer f.witness.stop()
+	var gathered []os.Signal
+	var due <-chan time.Time
+	for exited := false; !exited; {
+		select {
+		case <-held.Done():
+			return exit{}, interrupted
+		case sig := <-signals:
+			if sig == unix.SIGKILL {
+				_ = unix.Kill(f.command, unix.SIGKILL) // even if there is no process table to find it in
+				return killedBy(unix.SIGKILL), true
 			}
+			if len(gathered) == 0 {
+				due = time.After(gatherTime)
+			}
+			if !slices.Contains(gathered, sig) {
+				gathered = append(gathered, sig)
+			}
+			interrupted = interrupted || slices.Contains(terminating, sig)
+		case <-due:
+			f.forward(held, gathered)
+			gathered = nil
+		case <-f.childEnded:
+			reap(func(pid int, status syscall.WaitStatus) {
+				if pid == f.command {
+					result, exited = exitOf(status), true
+				}
+			})
 		}
 	}
-	f.members = members
-	if len(parents) == 0 {
-		return f.command.Signal(sig) == nil // no process table to read
-	}
-	for _, pid := range members {
-		_ = unix.Kill(pid, sig) // it may just have ended
-	}
-	return len(members) > 0
+	// The command may have answered Ctrl-C sooner than the wrapper could report it.
+	f.witness.ask(held)
+	return result, interrupted || slices.ContainsFunc(terminating, f.witness.take)
 }
 
-// lockFile takes flock(2) on file: shared without waiting, or exclusive.
-func lockFile(file *os.File, exclusive bool) error {
-	if exclusive {
-		return unix.Flock(int(file.Fd()), unix.LOCK_EX)
+// forward sends the command those signals that have not reached it through its process group.
+func (f *family) forward(held context.Context, signals []os.Signal) {
+	f.witness.ask(held)
+	for _, sig := range signals {
+		if !f.witness.take(sig) || !inGroup(f.command, f.group) {
+			_ = unix.Kill(f.command, sig.(syscall.Signal)) // it may just have ended
+		}
 	}
-	return unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB)
 }
+
+// dismiss lets the daemons that the command has left go on.
+func (*family) dismiss() {}

@@ -1,46 +1,72 @@
 package main
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"os"
 	"os/exec"
 	"strconv"
 	"syscall"
 	"time"
+	"unsafe"
+
+	"golang.org/x/sys/windows"
 )
 
 var forwarded = []os.Signal{os.Interrupt, syscall.SIGTERM}
 
+func shellCommand(line string) []string {
+	return []string{cmp.Or(os.Getenv("ComSpec"), "cmd.exe"), "/c", line}
+}
+
 // family is the command and its descendants.
 type family struct {
-	command   *os.Process
-	exited    chan int
-	killed    bool           // never
-	suspended chan os.Signal // nil
+	command *exec.Cmd
+	job     windows.Handle
 }
 
-func startFamily(cmd *exec.Cmd) (*family, error) {
-	if err := cmd.Start(); err != nil {
-		return nil, err
-	}
-	f := &family{command: cmd.Process, exited: make(chan int, 1)}
+// newFamily puts this process into a job object, which its descendants inherit,
+// and which kills them all when this process ends. Without one, only end kills them.
+func newFamily() *family {
+	f := &family{}
+	f.job, _ = windows.CreateJobObject(nil, nil)
+	f.setLimits(windows.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE)
+	_ = windows.AssignProcessToJobObject(f.job, windows.CurrentProcess())
+	return f
+}
+
+func (f *family) setLimits(flags uint32) {
+	var limits windows.JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+	limits.BasicLimitInformation.LimitFlags = flags
+	_, _ = windows.SetInformationJobObject(f.job, windows.JobObjectExtendedLimitInformation, uintptr(unsafe.Pointer(&limits)), uint32(unsafe.Sizeof(limits)))
+}
+
+func (f *family) start(path string, argv []string) error {
+	f.command = &exec.Cmd{Path: path, Args: argv, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
+	return f.command.Start()
+}
+
+// wait returns when the command or held ends. It passes on no signal: the console sends its events to the command as well.
+func (f *family) wait(held context.Context, signals <-chan os.Signal) (result exit, interrupted bool) {
+	exited := make(chan struct{})
 	go func() {
-		_ = cmd.Wait() // the state says how it ended
-		f.exited <- cmd.ProcessState.ExitCode()
+		_ = f.command.Wait() // the state says how it ended
+		close(exited)
 	}()
-	return f, nil
+	select {
+	case <-exited:
+		result.status = f.command.ProcessState.ExitCode()
+	case <-held.Done():
+	}
+	return result, len(signals) > 0
 }
 
-// forward does nothing: the console sends its events to the command as well.
-func (*family) forward(os.Signal) {}
-
-// end kills the tree at once, since Windows has no SIGTERM.
-func (f *family) end(time.Duration) {
-	_ = exec.Command("taskkill", "/F", "/T", "/PID", strconv.Itoa(f.command.Pid)).Run()
-	_ = f.command.Kill() // in case that failed
+// end kills the tree at once, since Windows has no SIGTERM. Orphans die when this process exits.
+func (f *family) end(context.Context, time.Duration) error {
+	_ = exec.Command("taskkill", "/F", "/T", "/PID", strconv.Itoa(f.command.Process.Pid)).Run()
+	_ = f.command.Process.Kill() // in case that failed
+	return nil
 }
 
-func (*family) suspend(context.Context) bool { return true }
-
-func lockFile(*os.File, bool) error { return errors.ErrUnsupported }
+// dismiss lets the daemons that the command has left go on.
+func (f *family) dismiss() { f.setLimits(0) }

@@ -3,12 +3,12 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
 	"regexp"
 	"runtime/debug"
+	"syscall"
 
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/spf13/cobra"
@@ -31,21 +31,25 @@ const (
 type exit struct {
 	status int
 	err    error
+	signal syscall.Signal // to die of, where the system allows it
 }
 
 func (e exit) Error() string { return fmt.Sprint("exit status ", e.status) }
 
+func killedBy(sig syscall.Signal) exit { return exit{status: exitSignal + int(sig), signal: sig} }
+
 // failed gives an error of the library its status.
-func failed(err error) error {
+func failed(err error) exit {
+	status := exitUnavailable
 	switch {
 	case errors.Is(err, remutex.ErrInvalid):
-		return exit{exitUsage, err}
+		status = exitUsage
 	case errors.Is(err, remutex.ErrNotHeld):
-		return exit{1, err}
+		status = 1
 	case errors.Is(err, remutex.ErrLost):
-		return exit{exitLost, err}
+		status = exitLost
 	}
-	return exit{exitUnavailable, err}
+	return exit{status: status, err: err}
 }
 
 // mistypedLogin finds a password in an argument that a usage error quotes.
@@ -53,24 +57,24 @@ var mistypedLogin = regexp.MustCompile(`:[^:]*@`)
 
 func main() {
 	logging.Disable() // go-redis's faults reach us as errors
-	s := &server{stderr: &redactor{to: os.Stderr}}
-	cmd, err := rootCommand(s).ExecuteContextC(context.Background())
-	if err == nil {
-		return
-	}
+	role, args := takeRole()
+	s := &server{stderr: &messages{to: os.Stderr}}
+	root := rootCommand(s, role)
+	root.SetArgs(args)
+	cmd, err := root.ExecuteC()
 	e, ok := errors.AsType[exit](err)
-	if !ok {
+	switch {
+	case err != nil && !ok:
 		s.say("%s", mistypedLogin.ReplaceAllString(err.Error(), ":***@"))
 		s.say("try '%s --help'", cmd.CommandPath())
-		os.Exit(exitUsage)
-	}
-	if e.err != nil {
+		e.status = exitUsage
+	case e.err != nil:
 		s.say("%v", e.err)
 	}
-	os.Exit(e.status)
+	role.exit(e)
 }
 
-func rootCommand(s *server) *cobra.Command {
+func rootCommand(s *server, role role) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "remutex",
 		Short: "Run commands under a lock on Redis, and look after such locks",
@@ -81,21 +85,23 @@ The server is --redis, or else $REDIS_URL, or else localhost:
   redis+cluster://[[USER]:PASSWORD@]HOST:PORT[?addr=HOST:PORT...]
   redis+sentinel://HOST:PORT[/DB]?master_name=NAME[&addr=HOST:PORT...][&password=PASSWORD]
   unix:///PATH
-For TLS, start with rediss in place of redis.`,
-		Example: `  remutex run -n --min-hold 10m nightly -- ./report.sh
+For TLS, start with rediss in place of redis. valkey and valkeys mean the same.`,
+		Example: `  remutex run -n --min-hold 10m nightly ./report.sh
   remutex ls 'order:*'
   remutex revoke nightly`,
 		Version:           version(),
 		SilenceErrors:     true,
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
-		RunE:              func(*cobra.Command, []string) error { return errors.New("say what to do: run, ls, show or revoke") },
+		RunE: func(*cobra.Command, []string) error {
+			return errors.New("say what to do: run, ls, show, revoke or status")
+		},
 	}
 	root.SetErr(s.stderr)
 	// $REDIS_URL is not the flag's default, which the help would print.
 	root.PersistentFlags().StringVar(&s.url, "redis", "", "the server's `URL` (default $REDIS_URL, or localhost)")
 	root.PersistentFlags().StringVar(&s.prefix, "prefix", "remutex:", "the `text` before each lock's name in its key")
-	root.AddCommand(runCommand(s), lsCommand(s), showCommand(s), revokeCommand(s))
+	root.AddCommand(runCommand(s, role), lsCommand(s), showCommand(s), revokeCommand(s), statusCommand(s))
 	return root
 }
 

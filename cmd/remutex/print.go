@@ -10,78 +10,27 @@ import (
 	"text/tabwriter"
 	"time"
 	"unicode/utf16"
-	"unicode/utf8"
-
-	"github.com/remutex/remutex"
 )
 
-// printer writes locks to stdout as a table or as JSON lines.
-type printer struct {
-	json   bool
-	owners bool // a column for the owner id
-	headed bool
-}
+// This file writes tables and JSON lines that are safe on a terminal.
 
-type jsonLock struct {
-	Name        string    `json:"name"`
-	NameBase64  []byte    `json:"name_base64,omitempty"` // for a name that JSON cannot carry
-	Owner       string    `json:"owner"`
-	Host        string    `json:"host"`
-	PID         int       `json:"pid"`
-	Since       time.Time `json:"since"`
-	Count       int       `json:"count"`
-	Fence       int64     `json:"fence"`
-	LeaseLeftMS int64     `json:"lease_left_ms"`
-	Waiters     int       `json:"waiters"`
-	Revoked     bool      `json:"revoked"`
-}
-
-func (p *printer) print(locks []remutex.LockInfo) error {
-	var page bytes.Buffer
-	if p.json {
-		for _, lock := range locks {
-			appendJSON(&page, lock)
-		}
-	} else {
-		p.appendTable(&page, locks)
-	}
+func printPage(page *bytes.Buffer) error {
 	if _, err := page.WriteTo(os.Stdout); err != nil {
-		return exit{1, err}
+		return exit{status: 1, err: err}
 	}
 	return nil
 }
 
-func (p *printer) appendTable(page *bytes.Buffer, locks []remutex.LockInfo) {
+func appendTable(page *bytes.Buffer, rows [][]string) {
 	table := tabwriter.NewWriter(page, 0, 0, 2, ' ', 0)
-	row := func(cells ...string) { // writes to a buffer do not fail
-		if !p.owners {
-			cells = cells[:len(cells)-1]
-		}
-		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t"))
-	}
-	if !p.headed {
-		row("NAME", "HOLDER", "FOR", "COUNT", "LEASE", "WAITERS", "FENCE", "STATE", "OWNER")
-		p.headed = true
-	}
-	for _, l := range locks {
-		state := "held"
-		if l.Revoked {
-			state = "revoked"
-		} else if l.Count == 0 {
-			state = "min-hold"
-		}
-		row(printable(l.Name), holderOf(l), age(l).String(), strconv.Itoa(l.Count), round(l.LeaseLeft).String(),
-			strconv.Itoa(l.Waiters), strconv.FormatInt(l.Fence, 10), state, printable(l.Owner))
+	for _, cells := range rows {
+		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) // writes to a buffer do not fail
 	}
 	_ = table.Flush()
 }
 
-func appendJSON(page *bytes.Buffer, l remutex.LockInfo) {
-	lock := jsonLock{l.Name, nil, l.Owner, l.Host, l.PID, l.Since.UTC(), l.Count, l.Fence, l.LeaseLeft.Milliseconds(), l.Waiters, l.Revoked}
-	if !utf8.ValidString(l.Name) {
-		lock.NameBase64 = []byte(l.Name)
-	}
-	line, _ := json.Marshal(lock) // fails only for a year that no token reaches
+func appendJSON(page *bytes.Buffer, value any) {
+	line, _ := json.Marshal(value) // fails only for a year that no token reaches
 	// encoding/json lets DEL, C1 and bidirectional controls through.
 	for _, r := range string(line) {
 		if strconv.IsPrint(r) {
@@ -103,9 +52,15 @@ func printable(text string) string {
 	return text
 }
 
-func holderOf(l remutex.LockInfo) string { return printable(l.Host) + ":" + strconv.Itoa(l.PID) }
+// milliseconds is a number in JSON, and a duration in a table.
+type milliseconds int64
 
-func age(l remutex.LockInfo) time.Duration { return round(max(0, time.Since(l.Since))) }
+// inMilliseconds rounds up, so that only no time at all is 0.
+func inMilliseconds(d time.Duration) milliseconds {
+	return milliseconds((d + time.Millisecond - 1).Milliseconds())
+}
+
+func (ms milliseconds) String() string { return round(time.Duration(ms) * time.Millisecond).String() }
 
 func round(d time.Duration) time.Duration {
 	if d < 10*time.Second {

@@ -1,225 +1,141 @@
 package main
 
 import (
-	"context"
 	"errors"
-	"io/fs"
-	"math"
-	"os"
-	"os/exec"
-	"os/signal"
+	"fmt"
 	"strconv"
-	"syscall"
-	"time"
+	"strings"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
-
-	"github.com/remutex/remutex"
-	model "github.com/remutex/remutex/internal/server"
+	"github.com/spf13/pflag"
 )
 
-// noticeShare is the part of its TTL that a holder has between learning of a
-// loss and a rival's entry.
-const noticeShare = 10
+// This file reads the command line of `remutex run`, which includes flock's.
 
-// seconds is a flag that takes seconds, as flock does, or a duration.
-type seconds time.Duration
-
-func (*seconds) Type() string { return "time" }
-
-func (s *seconds) String() string {
-	if *s == 0 {
-		return "0"
-	}
-	return time.Duration(*s).String()
-}
-
-func (s *seconds) Set(text string) error {
-	if _, err := strconv.ParseFloat(text, 64); err == nil {
-		text += "s"
-	}
-	d, err := time.ParseDuration(text)
-	if err != nil || d < 0 {
-		return errors.New("give seconds, or a duration such as 90s or 2m")
-	}
-	*s = seconds(d)
-	return nil
-}
-
-// job is one `remutex run`.
-type job struct {
-	*server
-	name                      string
-	nonblock                  bool
-	wait, ttl, minHold, grace time.Duration
-	busyStatus                uint8
-
-	locks      *remutex.Client
-	released   bool
-	signals    chan os.Signal
-	registered *os.File // the register of the run that this one is nested in
-}
-
-func runCommand(s *server) *cobra.Command {
-	j := &job{server: s, ttl: 30 * time.Second}
+func runCommand(s *server, role role) *cobra.Command {
+	j := &job{server: s, busyStatus: exitBusy}
 	cmd := &cobra.Command{
-		Use:   "run [flags] NAME -- COMMAND [ARG...]",
+		Use:   "run [flags] NAME {COMMAND [ARG...] | -c LINE}",
 		Short: "Run a command while holding a lock",
-		Long: `Wait for the lock NAME, run COMMAND, and release the lock.
+		Long: `Wait for the lock NAME, run COMMAND or have $SHELL run LINE, and release the lock.
+It takes the command lines of flock(1).
 
 COMMAND gets REMUTEX_NAME and the fencing token REMUTEX_FENCE. If the lock is
 lost, COMMAND and its descendants get SIGTERM, and after --grace SIGKILL.
 
 Exit status: that of COMMAND, or 128 + its signal; 1 (or -E) busy; 64 usage;
 69 Redis cannot be reached; 75 lock lost; 126 cannot run; 127 not found.`,
-		Example: `  remutex run -w 2m deploy -- ./deploy.sh production
-  remutex run -n -E 0 --min-hold 10m nightly -- ./report.sh   # in cron, on every host`,
+		Example: `  remutex run -w 2m deploy ./deploy.sh production
+  remutex run -n -E 0 --min-hold 10m nightly ./report.sh   # in cron, on every host
+  remutex run --limit 3 backups -c 'pg_dump app | gzip >app.gz'`,
+		DisableFlagsInUseLine: true,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
-				return errors.New("run needs NAME, then --, then COMMAND")
+			if j.given("version") {
+				_, err := fmt.Println("remutex version", version())
+				return err
 			}
-			given := cmd.Flags().Changed
-			j.name, j.nonblock = args[0], j.nonblock || given("wait") && j.wait == 0
-			if !given("grace") {
-				j.grace = math.MaxInt64
-			} else if !given("ttl") {
-				j.ttl = max(j.ttl, min(j.grace, 24*time.Hour)*noticeShare)
+			if err := j.parse(cmd.Flags(), args); err != nil {
+				return err
 			}
-			if given("grace") && j.grace > j.ttl/noticeShare {
-				j.say("--grace is cut to %v, a tenth of --ttl, to end the command before anybody else can lock", j.ttl/noticeShare)
-			}
-			return j.run(cmd.Context(), args[1:])
+			return role.run(j)
 		},
 	}
 	flags := cmd.Flags()
-	flags.BoolVarP(&j.nonblock, "nonblock", "n", false, "fail rather than wait")
-	flags.VarP((*seconds)(&j.wait), "wait", "w", "fail after waiting this long: seconds, or a duration such as 2m")
-	flags.Uint8VarP(&j.busyStatus, "conflict-exit-code", "E", exitBusy, "exit `status` when the lock is busy")
-	flags.Var((*seconds)(&j.ttl), "ttl", "how long the lock outlives a crash")
+	flags.SetInterspersed(false) // what follows COMMAND is its own
+	flags.SetNormalizeFunc(flockSpelling)
+	flags.SortFlags = false
+	// As in flock, the last of these three counts.
+	flags.BoolFuncP("shared", "s", "lock as a reader, beside other readers", func(string) error { j.shared = true; return nil })
+	flags.BoolFuncP("exclusive", "x", "lock alone, which is the default; also -e", func(string) error { j.shared = false; return nil })
+	flags.BoolFuncP("-e", "e", "", func(string) error { j.shared = false; return nil })
+	flags.Int64Var(&j.limit, "limit", 0, "let at most `N` run at once")
+	flags.BoolVarP(&j.nonblock, "nonblock", "n", false, "fail rather than wait; also --nb")
+	flags.VarP((*seconds)(&j.wait), "wait", "w", "fail after waiting this long: seconds, or a duration such as 2m; also --timeout")
+	flags.FuncP("conflict-exit-code", "E", "exit `status` when the lock is busy (default 1)", j.setBusyStatus)
 	flags.Var((*seconds)(&j.minHold), "min-hold", "keep others out this long, even if COMMAND ends sooner")
+	flags.Var((*seconds)(&j.maxHold), "max-hold", "give up the lock, and stop COMMAND, after this long")
+	flags.StringVar(&j.note, "note", "", "`text` for ls and show to print")
 	flags.Var((*seconds)(&j.grace), "grace", "time from SIGTERM to SIGKILL on a loss (default and most: a tenth of the TTL)")
+	j.addTo(flags)
+	flags.BoolVar(&s.verbose, "verbose", false, "say what happens, and what the server does not offer")
+	flags.BoolP("close", "o", false, "accepted for flock's sake: what COMMAND leaves behind never keeps the lock")
+	flags.BoolP("version", "V", false, "print the version")
+	flags.BoolP("unlock", "u", false, "")
+	flags.BoolP("no-fork", "F", false, "")
+	for _, name := range []string{"-e", "unlock", "no-fork"} {
+		flags.Lookup(name).Hidden = true
+	}
 	return cmd
 }
 
-func (j *job) run(ctx context.Context, argv []string) (err error) {
-	j.locks, err = j.connect(remutex.WithTTL(j.ttl), remutex.WithMinHold(j.minHold), remutex.NonReentrant())
+// flockFlags maps each long option of flock to its name here.
+var flockFlags = map[string]string{
+	"shared": "shared", "exclusive": "exclusive", "unlock": "unlock", "nonblocking": "nonblock", "nb": "nonblock",
+	"timeout": "wait", "wait": "wait", "conflict-exit-code": "conflict-exit-code", "close": "close", "no-fork": "no-fork",
+	"verbose": "verbose", "help": "help", "version": "version",
+}
+
+// flockSpelling accepts what getopt_long does: any start of an option that no other shares.
+func flockSpelling(_ *pflag.FlagSet, typed string) pflag.NormalizedName {
+	var meant []string
+	for long, name := range flockFlags {
+		if strings.HasPrefix(long, typed) {
+			meant = append(meant, name)
+		}
+	}
+	if len(meant) == 1 {
+		return pflag.NormalizedName(meant[0])
+	}
+	return pflag.NormalizedName(typed)
+}
+
+func (j *job) setBusyStatus(text string) error {
+	status, err := strconv.ParseUint(text, 10, 8)
 	if err != nil {
-		return err
+		return errors.New("give a number from 0 to 255")
 	}
-	// A command that cannot run should not use up a minimum hold.
-	path, err := exec.LookPath(argv[0])
-	if err != nil && !errors.Is(err, exec.ErrDot) {
-		return cannotRun(err)
-	}
-	j.signals = make(chan os.Signal, 16)
-	for _, sig := range forwarded {
-		if !signal.Ignored(sig) { // as under nohup; the command inherits that
-			signal.Notify(j.signals, sig)
+	j.busyStatus = int(status)
+	return nil
+}
+
+// parse takes the arguments from NAME on, and checks them against the flags.
+func (j *job) parse(flags *pflag.FlagSet, args []string) (err error) {
+	if len(args) > 0 {
+		j.name = args[0]
+		if j.argv, err = commandIn(flags, args[1:]); err != nil {
+			return err
 		}
 	}
-	// A message to a closed stderr must not kill this process and leave the command unwatched.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	defer j.close()
-
-	if h, held := j.inherit(ctx); held != nil {
-		return j.supervise(held, h, nil, path, argv)
-	}
-	mu := j.locks.Mutex(j.name)
-	if err := j.interruptibly(ctx, mu); err != nil {
-		return err
-	}
-	held := mu.Context(ctx)
-	fence, _ := mu.Fence(held)
-	heirs := newRegister()
-	defer heirs.remove()
-	result := j.supervise(held, hold{fence, j.ttl, heirs.path}, heirs, path, argv)
-	err = mu.UnlockContext(ctx)
-	if j.released = err == nil; errors.Is(err, remutex.ErrLost) {
-		return exit{status: exitLost} // the library has logged it
-	}
-	return result
-}
-
-// close gives up a place in line, but does not wait long for a silent server.
-func (j *job) close() {
-	closed := make(chan struct{})
-	go func() {
-		_ = j.locks.Close() // what it leaves expires
-		close(closed)
-	}()
-	patience := 500 * time.Millisecond
-	if j.released {
-		patience = 3 * time.Second // a failover may have lost the release
-	}
-	select {
-	case <-closed:
-	case <-time.After(patience):
-	}
-}
-
-// interruptibly takes the lock, unless a signal comes first.
-func (j *job) interruptibly(ctx context.Context, mu *remutex.Mutex) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	result := make(chan error, 1)
-	go func() { result <- j.acquire(ctx, mu) }()
-	select {
-	case err := <-result:
-		return err
-	case sig := <-j.signals:
-		if cancel(); <-result == nil {
-			_ = mu.UnlockContext(ctx) // or else it expires
-		}
-		return exit{status: exitSignal + int(sig.(syscall.Signal))}
-	}
-}
-
-func (j *job) acquire(ctx context.Context, mu *remutex.Mutex) error {
-	start, reach := time.Now(), reachTimeout
-	if j.wait > 0 {
-		reach = min(reach, max(j.wait, time.Second))
-	}
-	first, cancel := context.WithTimeout(ctx, reach)
-	defer cancel()
-	if j.nonblock {
-		first = ctx // a try ends by itself, but waits out a failover, which a cron job wants
-	}
-	ok, err := mu.TryLockContext(first)
+	_, notNumber := strconv.Atoi(j.name)
 	switch {
-	case ok:
-		return nil
-	case err != nil && (j.nonblock || !errors.Is(err, remutex.ErrUnavailable)):
-		return failed(err)
-	case j.nonblock:
-		return exit{status: int(j.busyStatus)}
+	case j.given("unlock"):
+		return errors.New("-u cannot work across machines: a lock lasts as long as its command. To free another's, use 'remutex revoke'")
+	case j.given("no-fork"):
+		return errors.New("-F cannot work across machines: remutex must stay to renew the lock, and to stop the command if it is lost")
+	case len(j.argv) == 0 && notNumber == nil:
+		return errors.New("a file descriptor cannot be locked across machines: nobody would renew the lock. Give a NAME and a COMMAND")
+	case len(j.argv) == 0:
+		return errors.New("run needs a NAME, and then a COMMAND or -c LINE")
+	case j.given("limit") && j.limit < 1:
+		return errors.New("--limit must be at least 1")
+	case j.given("limit") && j.shared:
+		return errors.New("-s lets any number in, so it does not go with --limit")
 	}
-	// A server that answers is waited for through any trouble; one that never has is not.
-	holder, inspectErr := j.locks.Inspect(first, j.name)
-	if _, closed := errors.AsType[model.Closure](err); err != nil && !closed && errors.Is(inspectErr, remutex.ErrUnavailable) {
-		return failed(err)
-	}
-	if inspectErr == nil && term.IsTerminal(int(os.Stderr.Fd())) {
-		j.say("waiting for %s, held by %s for %v", printable(j.name), holderOf(holder), age(holder))
-	}
-	if j.wait > 0 {
-		ctx, cancel = context.WithDeadline(ctx, start.Add(j.wait))
-		defer cancel()
-	}
-	switch waitErr := mu.LockContext(ctx); {
-	case waitErr == nil:
-		return nil
-	case errors.Is(waitErr, remutex.ErrBusy), err == nil && ctx.Err() != nil && j.wait < time.Second:
-		// A short wait may end before the second answer; the first said busy.
-		return exit{status: int(j.busyStatus)}
-	default:
-		return failed(waitErr)
-	}
+	j.nonblock = j.nonblock || j.given("wait") && j.wait == 0
+	return nil
 }
 
-func cannotRun(err error) error {
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-		return exit{exitNotFound, err}
+// commandIn returns the command in what follows NAME. More flags may come first, and a "--".
+func commandIn(flags *pflag.FlagSet, args []string) ([]string, error) {
+	if len(args) == 0 || args[0] != "-c" && args[0] != "--command" {
+		err := flags.Parse(args)
+		if flags.Changed("help") {
+			err = pflag.ErrHelp
+		}
+		return flags.Args(), err
 	}
-	return exit{exitCannotRun, err}
+	if len(args) != 2 {
+		return nil, fmt.Errorf("%s takes exactly one argument, a line for the shell", args[0])
+	}
+	return shellCommand(args[1]), nil
 }

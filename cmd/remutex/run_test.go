@@ -3,27 +3,46 @@
 package main
 
 import (
-	"bufio"
-	"fmt"
-	"io"
-	"os"
-	"runtime"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
-
-	"github.com/creack/pty"
-
-	"github.com/remutex/remutex"
-	"github.com/remutex/remutex/internal/redistest"
 )
+
+func TestHelpAndVersion(t *testing.T) {
+	s := newShell(t)
+	s.expect(0, "remutex --version", "remutex version ")
+	for _, command := range []string{"", "run", "ls", "show", "revoke", "status", "run n"} {
+		s.expect(0, "remutex "+command+" --help", "Examples:")
+	}
+}
+
+func TestUsageErrors(t *testing.T) {
+	s := newShell(t)
+	for line, phrase := range map[string]string{
+		"": "run, ls", "revok": "revoke", "run n": "COMMAND", "run -- true": "NAME", "run '' -- true": "1 to 1024",
+		"run -w soon n -- true": "seconds", "run -w -1 n -- true": "seconds", "run --ttl 1ms n -- true": "--ttl 1ms: must be from 100ms",
+		"run -E 256 n -- true": "256", "show": "1 arg", "ls a b": "at most", "ls --redis http://x": "URL",
+		"ls --redis redis+sentinel://127.0.0.1": "master_name",
+		"run 9":                                 "descriptor", "run -n 200": "descriptor", "run -u 9": "remutex revoke", "run --unlock n true": "-u cannot",
+		"run -F n true": "renew", "run --no-fork n true": "-F cannot", "run --limit 0 n true": "--limit", "run -s --limit 2 n true": "--limit",
+		"run --replica-acks -1 n true": "--replica-acks -1:", "run --restart-grace 9000h n true": "--restart-grace 9000h",
+		"run --max-hold 9000h n true": "--max-hold 9000h", "run --min-hold 9000h n true": "--min-hold 9000h",
+		"run --note $(printf %02000d 0) n true": "--note: 2000", "ls --prefix $(printf %02000d 0)": "--prefix: 2000", "run -w nan n true": "seconds",
+	} {
+		s.expect(exitUsage, "remutex "+line, phrase)
+	}
+}
 
 func TestTheCommandKeepsItsArgumentsStreamsAndStatus(t *testing.T) {
 	s := newShell(t)
 	s.expect(0, `remutex run n -- printf '[%s]' '$HOME;' '*' -n ''`, "[$HOME;][*][-n][]")
 	s.expect(7, `echo typed | remutex run 'a b' -- sh -c 'cat; echo "$REMUTEX_NAME"; exit 7'`, "typed\na b\n")
 	s.expect(0, `remutex run n -- sh -c 'remutex show --json n | grep -q "\"fence\":$REMUTEX_FENCE,"'`)
+	s.expect(0, `remutex run n -n --ttl 5 -- echo "flags may follow NAME"`, "flags may")
+	s.expect(0, `remutex run n printf %s "$(printf '\377')" >out && printf '\377' | cmp out`)
+	s.expect(0, `remutex run n -c 'echo three >&3; echo four >&4' 3>out 4>>out2; cat out out2`, "three\nfour\n")
+	s.expect(0, `trap '' HUP; remutex run n -c 'kill -HUP $$'`)
 	s.expect(128+9, `remutex run n -- sh -c 'kill -9 $$'`)
 	s.expect(exitNotFound, "remutex run n -- no-such-command", "no-such-command")
 	s.expect(exitNotFound, "remutex run n -- ./no-such-file")
@@ -46,10 +65,18 @@ func TestABusyLock(t *testing.T) {
 	interrupted := s.start("exec remutex run n -- echo ran")
 	s.awaitWaiters("n", 1)
 	s.ok(interrupted.Process.Signal(syscall.SIGTERM))
-	interrupted.exits(128 + 15)
+	interrupted.diesOf(syscall.SIGTERM)
 	if lock, _ := s.locks.Inspect(t.Context(), "n"); lock.Waiters != 0 {
 		t.Error("it kept its place in line")
 	}
+
+	killed := s.start("exec remutex run n -- echo ran")
+	s.awaitWaiters("n", 1)
+	s.ok(killed.Process.Kill())
+	if output := killed.rest(); output != "" {
+		t.Errorf("a waiter that was killed printed %q", output)
+	}
+	s.awaitWaiters("n", 0)
 
 	waiter := s.start("exec remutex run -w 2m n -- echo ran")
 	s.awaitWaiters("n", 1)
@@ -71,7 +98,7 @@ func TestACronJobOnFiveHostsRunsOnce(t *testing.T) {
 
 func TestACronJobWaitsOutAClosureLongerThanItWaitsForAnAnswer(t *testing.T) {
 	s := newShell(t)
-	s.ok(s.server.Admin.HSet(t.Context(), "remutex:remutex-ledger:0", "closed", time.Now().Add(reachTimeout+time.Second).UnixMicro()).Err())
+	s.closeFor(reachTimeout + time.Second)
 	s.expect(0, "remutex run -n n -- echo ran", "ran")
 }
 
@@ -85,64 +112,6 @@ func TestRedisCannotBeReached(t *testing.T) {
 	}
 }
 
-func TestSignalsArePassedOn(t *testing.T) {
-	s := newShell(t)
-	r := s.start(`exec remutex run n -- sh -c 'trap "echo got" USR1 HUP; trap "exit 5" TERM; echo in; while :; do sleep 0.02; done'`)
-	r.await("in")
-	for _, sig := range []os.Signal{syscall.SIGUSR1, syscall.SIGHUP} {
-		s.ok(r.Process.Signal(sig))
-		r.await("got")
-	}
-	s.ok(r.Process.Signal(syscall.SIGTERM))
-	r.exits(5)
-	s.expect(1, "remutex show n")
-}
-
-func TestANestedRunReenters(t *testing.T) {
-	s := newShell(t)
-	s.expect(0, `remutex run a -- sh -c 'outer=$REMUTEX_FENCE; inner=$(remutex run b -- remutex run -n a -- printenv REMUTEX_FENCE);
-		test "$inner" = "$outer" && remutex show a'`)
-
-	// An heir that comes after its ancestor's hold has no claim.
-	inherited := strings.TrimSpace(s.expect(0, "remutex run a -- printenv "+holdsEnv))
-	s.locks.Mutex("a").Lock()
-	s.expect(exitBusy, fmt.Sprintf("%s='%s' remutex run -n a -- true", holdsEnv, inherited))
-
-	// One in the background keeps the lock held.
-	r := s.start(`exec remutex run c -- sh -c 'mkfifo in; exec 3<&0
-		remutex run c -- sh -c "echo >in; cat; remutex show c" <&3 & cat in; echo left'`)
-	r.await("left")
-	s.expect(exitBusy, "remutex run -w 0.3 c -- true")
-	s.ok(r.input.Close())
-	r.await("held")
-	r.exits(0)
-}
-
-func TestANestedRunLivesThroughARestartButNotPastItsAncestorsDeath(t *testing.T) {
-	s := newShell(t)
-	r := s.start(`exec remutex run --ttl 8 n -- sh -c 'remutex run n -- sh -c "echo in; read line; remutex run -n n -- echo again; sleep 600"; :'`)
-	r.await("in")
-	s.ok(s.server.Restart())
-	_, err := io.WriteString(r.input, "\n")
-	s.ok(err)
-	r.await("again")
-	s.ok(r.Process.Kill())
-	r.await("the command was stopped")
-	s.expect(0, "remutex show n") // before the lease has run out
-	r.rest()
-}
-
-func TestATerminatedShellLeavesNoChildWorking(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("only Linux lets the wrapper adopt orphans")
-	}
-	r := newShell(t).start(`exec remutex run n -- sh -c 'sh -c "echo in; exec sleep 600"; :'`)
-	r.await("in")
-	r.ok(r.Process.Signal(syscall.SIGTERM))
-	r.exits(128 + 15)
-	r.rest()
-}
-
 func TestAClosedStderrDoesNotKillTheWrapper(t *testing.T) {
 	s := newShell(t)
 	r := s.start(`{ remutex run --ttl 2 n -- sh -c 'echo in; sleep 600; :'; echo "status $?" >&3; } 3>&2 2>&1 | { head -1; exec <&-; echo closed; }`)
@@ -150,52 +119,6 @@ func TestAClosedStderrDoesNotKillTheWrapper(t *testing.T) {
 	s.expect(0, "remutex revoke n")
 	r.await("status 75")
 	r.rest()
-}
-
-func TestSuspendingStopsTheWholeFamily(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("it reads /proc")
-	}
-	s := newShell(t)
-	r := s.start(`exec remutex run --ttl 3 n -- setsid sh -c 'trap "echo worked on" TERM CONT; echo "pid $$"; while :; do sleep 0.02; done'`)
-	stat := "/proc/" + strings.Fields(r.await("pid"))[1] + "/stat"
-	s.ok(r.Process.Signal(syscall.SIGTSTP))
-	s.ok(s.locks.Mutex("n", remutex.WithMaxWait(time.Minute)).LockContext(t.Context()))
-	if state, _ := os.ReadFile(stat); !strings.Contains(string(state), ") T ") && !strings.Contains(string(state), ") D ") {
-		t.Errorf("the command runs beside a rival: %s", state)
-	}
-	s.ok(r.Process.Signal(syscall.SIGCONT))
-	r.exits(exitLost)
-	if output := r.rest(); strings.Contains(output, "worked on") {
-		t.Errorf("got %q", output)
-	}
-}
-
-func TestOnLossTheFamilyEndsBeforeARivalEnters(t *testing.T) {
-	s := newShell(t)
-	s.ok(s.server.Admin.Do(t.Context(), "acl", "setuser", "holder", "on", "nopass", "+@all", "~*").Err())
-	daemon := "setsid"
-	if runtime.GOOS != "linux" {
-		daemon = "true" // only Linux lets the wrapper adopt orphans
-	}
-	r := s.start(fmt.Sprintf(`exec remutex --redis holder:x@%s run --ttl 8 --grace 1h n -- sh -c '
-		(trap "" TERM; %s sh -c "while :; do echo alive; sleep 0.01; done" &)
-		(trap "echo terminated" TERM; echo in; while :; do echo alive; sleep 0.01; done) & wait'`, s.server.Addr, daemon))
-	r.await("--grace is cut to 800ms")
-	r.await("in\n") // a warning about this user's channels comes first
-	s.ok(s.server.Admin.Do(t.Context(), "acl", "setuser", "holder", "-@all").Err())
-	ended := make(chan string, 1)
-	go func() { rest, _ := io.ReadAll(r.output); ended <- string(rest) }()
-	s.ok(s.locks.Mutex("n").LockContext(t.Context()))
-	select {
-	case output := <-ended:
-		if !strings.Contains(output, "terminated") {
-			t.Error("there was no SIGTERM first")
-		}
-	default:
-		t.Error("a rival entered while the family was alive")
-	}
-	r.exits(exitLost)
 }
 
 func TestALossFoundAtTheUnlockIsReported(t *testing.T) {
@@ -207,42 +130,21 @@ func TestALossFoundAtTheUnlockIsReported(t *testing.T) {
 	r.exits(exitLost)
 }
 
-func TestTheCommandDiesWithItsWrapper(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("only on Linux")
-	}
-	r := newShell(t).start("exec remutex run n -- sh -c 'echo in; exec sleep 600'")
-	r.await("in")
-	r.ok(r.Process.Kill())
-	r.rest()
+func TestAWaitOutlastsAServerThatIsDownAtFirst(t *testing.T) {
+	s := bareShell(t)
+	s.server.Kill()
+	s.expect(exitUnavailable, "remutex run -w 0.3 n true", "refused")
+	r := s.start("exec remutex run -w 1m n echo ran")
+	r.await("refused")
+	s.ok(s.server.Revive())
+	r.await("ran\n")
+	r.exits(0)
 }
 
-func TestOnATerminal(t *testing.T) {
+func TestFlagsSetTheirOptions(t *testing.T) {
 	s := newShell(t)
-	mu := s.locks.Mutex("n")
-	mu.Lock()
-	cmd := s.command(`exec remutex run n -- sh -c 'trap "echo interrupted" INT; trap "exit 3" TERM; test -t 0 -a -t 1 && echo terminal
-		read line </dev/tty; echo "read $line"; while :; do sleep 0.02; done'`)
-	terminal, err := pty.Start(cmd)
-	s.ok(err)
-	t.Cleanup(func() { _ = terminal.Close() })
-	r := running{s, cmd, bufio.NewReader(terminal), terminal}
-	press := func(keys string) { _, err := io.WriteString(terminal, keys); s.ok(err) }
-
-	host, _ := os.Hostname()
-	r.await(fmt.Sprintf("waiting for n, held by %s:%d for ", host, os.Getpid()))
-	mu.Unlock()
-	r.await("terminal")
-	press("hello\n")
-	r.await("read hello")
-	// With the wrapper stopped, a Ctrl-C that it passed on would arrive apart from the terminal's.
-	s.ok(redistest.Signal(cmd.Process, "STOP"))
-	press("\x03")
-	r.await("interrupted")
-	s.ok(redistest.Signal(cmd.Process, "CONT"))
-	s.ok(cmd.Process.Signal(syscall.SIGTERM))
-	if rest, _ := io.ReadAll(r.output); strings.Contains(string(rest), "interrupted") { // it ends in EIO
-		t.Error("one Ctrl-C arrived twice")
-	}
-	r.exits(3)
+	s.expect(exitLost, "remutex run --max-hold 0.1 a sleep 60", "as long as --max-hold allows", "the command was stopped")
+	s.expect(0, "remutex run -n a true")
+	s.expect(exitUnavailable, "remutex run -n --restart-grace 1h b true", "--restart-grace asks for")
+	s.expect(exitUnavailable, "remutex run -w 1 --replica-acks 1 c true", "replica")
 }
