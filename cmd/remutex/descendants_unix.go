@@ -22,7 +22,10 @@ type descendants struct {
 	members   []int
 }
 
-func adoptDescendants() *descendants { return &descendants{strangers: adoptOrphans()} }
+func adoptDescendants() *descendants {
+	adoptOrphans()
+	return &descendants{strangers: adoptedChildren()}
+}
 
 // noticeError is a loss that says how long rivals still stay out. While a replica
 // lags, that can be less than a tenth of the TTL.
@@ -48,10 +51,14 @@ func (d *descendants) end(held context.Context, grace time.Duration) error {
 	}
 	// One that forks as it is killed is caught in the next pass.
 	for first := time.Now(); d.signal(unix.SIGKILL); {
-		if held.Err() != nil && time.Since(first) > time.Second {
+		switch {
+		case time.Since(first) < time.Second:
+			time.Sleep(2 * time.Millisecond)
+		case held.Err() == nil:
+			time.Sleep(200 * time.Millisecond)
+		default:
 			return fmt.Errorf("processes %v of the command could not be killed", d.members)
 		}
-		time.Sleep(min(time.Since(first), 200*time.Millisecond))
 	}
 	return nil
 }
@@ -61,7 +68,7 @@ func (d *descendants) signal(sig syscall.Signal) bool {
 	hasChildren := reap(func(int, syscall.WaitStatus) {})
 	parents, self := processParents(), os.Getpid()
 	// Earlier members count too: where orphans cannot be adopted, their parent is init by now.
-	d.members = slices.DeleteFunc(d.members, func(pid int) bool { _, exists := parents[pid]; return !exists })
+	d.members = slices.DeleteFunc(d.members, func(pid int) bool { return errors.Is(unix.Kill(pid, 0), unix.ESRCH) })
 	for grew := true; grew; {
 		grew = false
 		for pid, parent := range parents {
@@ -69,6 +76,12 @@ func (d *descendants) signal(sig syscall.Signal) bool {
 			if ours && !slices.Contains(d.members, pid) {
 				d.members, grew = append(d.members, pid), true
 			}
+		}
+	}
+	// One that keeps forking and exiting outruns a search of the whole table, but not this short list.
+	for _, pid := range adoptedChildren() {
+		if !slices.Contains(d.strangers, pid) && !slices.Contains(d.members, pid) {
+			d.members = append(d.members, pid)
 		}
 	}
 	for _, pid := range d.members {

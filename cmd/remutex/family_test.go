@@ -69,6 +69,17 @@ func TestNoDescendantOutlivesTheLock(t *testing.T) {
 	}
 }
 
+func TestADescendantThatKeepsForkingIsCaught(t *testing.T) {
+	s := newShell(t)
+	s.write("hop", "test -e hop && { setsid sh hop & }")
+	s.write("hopping", "exec 9>alive; flock 9; sh hop; echo $PPID; cat")
+	r := s.start("exec remutex run --ttl 3 n ./hopping")
+	keeper, err := strconv.Atoi(strings.TrimSpace(r.await("\n")))
+	s.ok(err)
+	s.ok(syscall.Kill(keeper, syscall.SIGKILL))
+	s.familyIsGoneForTheNextHolder()
+}
+
 func TestAStoppedRunKeepsItsLockPastTheLease(t *testing.T) {
 	s := newShell(t)
 	r, keeper := s.startFamily("remutex run --ttl 3 n")

@@ -70,6 +70,7 @@ func (f *family) start(path string, argv []string) (err error) {
 	if err != nil {
 		return err
 	}
+	f.members = []int{f.command}          // even if the process table cannot be read
 	f.witness = startWitness(f.joining()) // after the command, so that it sees no signal that the command missed
 	// The kernel takes a parent in another group of the same session for a shell with job control.
 	// It would let Ctrl-Z stop the job where no shell can continue it, as under `ssh -t`.
@@ -93,7 +94,6 @@ func (f *family) wait(held context.Context, signals <-chan os.Signal) (result ex
 			return exit{}, interrupted
 		case sig := <-signals:
 			if sig == unix.SIGKILL {
-				_ = unix.Kill(f.command, unix.SIGKILL) // even if there is no process table to find it in
 				return killedBy(unix.SIGKILL), true
 			}
 			if len(gathered) == 0 {

@@ -75,7 +75,7 @@ func (r role) run(j *job) error {
 	signals, family := catchSignals(), adoptDescendants()
 	pid, keeper, err := startKeeper()
 	if err != nil {
-		return exit{status: exitCannotRun, err: fmt.Errorf("starting the process that keeps the lock: %w", err)}
+		return exit{status: exitCannotRun, err: fmt.Errorf("starting %s to keep the lock: %w", ownProgram(), err)}
 	}
 	go tellKeeper(keeper, signals)
 	result := awaitKeeper(pid)

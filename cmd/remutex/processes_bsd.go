@@ -19,7 +19,8 @@ func ownProgram() string {
 
 func nameProcess(string)                 {}
 func dieWithParent(*syscall.SysProcAttr) {}
-func adoptOrphans() (children []int)     { return nil }
+func adoptOrphans()                      {}
+func adoptedChildren() []int             { return nil }
 
 // processParents maps each living process to its parent.
 func processParents() map[int]int {

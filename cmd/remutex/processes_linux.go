@@ -26,9 +26,13 @@ func dieWithParent(sys *syscall.SysProcAttr) {
 }
 
 // adoptOrphans has the orphans among this process's descendants become its children
-// rather than init's. It returns the children that it has already.
-func adoptOrphans() (children []int) {
-	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) // every kernel that Go runs on has it
+// rather than init's.
+func adoptOrphans() {
+	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) // Linux has had it since 3.4
+}
+
+// adoptedChildren returns those of the first thread: orphans, and any from before the exec of this program.
+func adoptedChildren() (children []int) {
 	list, _ := os.ReadFile(fmt.Sprintf("/proc/self/task/%d/children", os.Getpid()))
 	for word := range strings.FieldsSeq(string(list)) {
 		pid, _ := strconv.Atoi(word)
