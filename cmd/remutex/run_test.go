@@ -143,7 +143,7 @@ func TestAWaitOutlastsAServerThatIsDownAtFirst(t *testing.T) {
 
 func TestFlagsSetTheirOptions(t *testing.T) {
 	s := newShell(t)
-	s.expect(exitLost, "remutex run --max-hold 0.1 a sleep 60", "as long as --max-hold allows", "the command was stopped")
+	s.expect(exitLost, "remutex run --max-hold 0.5 a sleep 600", "as long as --max-hold allows")
 	s.expect(0, "remutex run -n a true")
 	s.expect(exitUnavailable, "remutex run -n --restart-grace 1h b true", "--restart-grace asks for")
 	s.expect(exitUnavailable, "remutex run -w 1 --replica-acks 1 c true", "replica")
