@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -99,17 +100,24 @@ status is 1 if there was no such hold.`,
 			if err != nil {
 				return failed(err)
 			}
-			if owner != "" && owner != lock.Owner {
-				return exit{status: 1, err: fmt.Errorf("that hold has ended: %s has the lock now", holderOf(lock))}
+			holder, left := holderOf(lock), lock.LeaseLeft
+			for _, h := range lock.Holders() {
+				if h.Owner == owner {
+					holder, left = process(h.Host, h.PID), h.LeaseLeft
+				}
 			}
-			if err := locks.Revoke(cmd.Context(), lock); err != nil {
+			lock.Owner = cmp.Or(owner, lock.Owner)
+			switch err := locks.Revoke(cmd.Context(), lock); {
+			case errors.Is(err, remutex.ErrNotHeld) && owner != "":
+				return exit{status: 1, err: fmt.Errorf("that hold has ended: the lock is now held by %s", holderOf(lock))}
+			case err != nil:
 				return failed(err)
 			}
-			s.say("revoked %s from %s; waiting up to %v for the hold to end", printable(lock.Name), holderOf(lock), round(lock.LeaseLeft))
+			s.say("revoked %s from %s; waiting up to %v for the hold to end", printable(lock.Name), holder, round(left))
 			return awaitEnd(cmd.Context(), locks, lock)
 		},
 	}
-	cmd.Flags().StringVar(&owner, "owner", "", "revoke only the hold with this owner `id`, as printed by show")
+	cmd.Flags().StringVar(&owner, "owner", "", "revoke only the hold, reader or permit with this owner `id`, as printed by show")
 	return cmd
 }
 

@@ -101,3 +101,39 @@ func TestLsAndShowSayThatTheServerIsClosed(t *testing.T) {
 func (s shell) closeFor(d time.Duration) {
 	s.ok(s.server.Admin.HSet(s.Context(), "remutex:remutex-ledger:0", "closed", time.Now().Add(d).UnixMicro()).Err())
 }
+
+func TestLsAndShowKnowEachKind(t *testing.T) {
+	s := newShell(t)
+	ctx := t.Context()
+	held := func(h *remutex.Hold, err error) *remutex.Hold { s.ok(err); return h }
+	_, err := held(s.locks.Mutex("detached", remutex.WithNote("seat")).Acquire(ctx)).Detach(ctx, time.Hour)
+	s.ok(err)
+	held(s.locks.Semaphore("pool", 5, remutex.WithNote("big")).Acquire(ctx, 3))
+	s.expect(0, "remutex run --limit 5 --min-hold 1h --note used pool true")
+
+	// The columns that vary are cut out.
+	s.expect(0, `remutex run -s --note report doc remutex ls | tr -s ' ' | cut -d' ' -f1,4,8-`, "detached 0 detached mutex seat\n",
+		"doc 1 held readers", "doc 1 held reader report\n", "pool 4/5 held semaphore", "pool 3 held permit big\n", "pool 1 min-hold permit used\n")
+	var pool jsonLock
+	s.ok(json.Unmarshal([]byte(s.expect(0, "remutex show --json pool")), &pool))
+	if pool.Kind != remutex.KindSemaphore || pool.Capacity != 5 || len(pool.Holders) != 2 || pool.Holders[0].Permits+pool.Holders[1].Permits != 4 {
+		t.Fatalf("got %+v", pool)
+	}
+	s.expect(0, "remutex show pool", pool.Owner, pool.Holders[0].Owner, pool.Holders[1].Owner, fmt.Sprint(":", os.Getpid(), " "))
+}
+
+func TestRevokeOneReaderOrAll(t *testing.T) {
+	s := newShell(t)
+	var readers []running
+	for i := range 3 {
+		readers = append(readers, s.start(fmt.Sprintf("exec remutex run -s --note %d n -c 'echo in; cat'", i)))
+		readers[i].await("in")
+	}
+	s.expect(1, "remutex revoke --owner another n", "has ended", "readers (3)")
+	s.expect(0, `remutex revoke --owner $(remutex show n | awk '$9 == "reader" && $11 == "0" { print $10 }') n`, "revoked n from")
+	readers[0].exits(exitLost)
+	s.expect(0, "remutex show --json n", `"count":2,`, `"revoked":false`)
+	s.expect(0, "remutex revoke n && remutex run -n n true", "readers (2)")
+	readers[1].exits(exitLost)
+	readers[2].exits(exitLost)
+}

@@ -25,6 +25,7 @@ var flockLines = []string{
 	`HOLD -x; for flag in -n --nb --nonblock --nonblocking --nonb -nE9 '-w 0' '-w .01' '-n -w 60' -xn -sn; do $LOCK $flag f echo ran; echo $?; done`,
 	`HOLD -x; for flag in --timeout=0.01 '--wait 1e-2' '--time 0'; do $LOCK $flag --conflict-exit-code 010 f echo ran; echo $?; done`,
 	`HOLD -x; $LOCK --verbose -n f true 2>&1 | tail -1; $LOCK --verbose -w .01 f true 2>&1 | tail -1`,
+	`HOLD -s; for flag in -s --shared --sh '-x -s' -x -e '-s -x' -se ''; do $LOCK -n $flag f echo ran; echo $?; done`,
 
 	// The line is wrong.
 	`for line in '' f 'f -c' 'f -c a b' '-c true f' '-w' '-w soon f true' '-E 256 f true' '-E x f true' '--n f true' '--ver f true' '-z f true'

@@ -58,3 +58,19 @@ func TestANestedRunLivesThroughARestart(t *testing.T) {
 	r.await("again")
 	r.exits(0)
 }
+
+func TestNestedReadersAndPermits(t *testing.T) {
+	s := newShell(t)
+	s.expect(0, "remutex run n remutex run -ns n remutex run -ns n echo ran", "ran")
+	s.expect(0, "remutex run --limit 1 n remutex run -n --limit 1 n echo ran", "ran")
+	s.expect(exitUsage, "remutex run -s n remutex run n true")
+
+	// A reader enters again although a writer waits.
+	reader := s.start("exec remutex run -s n -c 'echo in; read line; remutex run -ns n echo again'")
+	reader.await("in")
+	writer := s.start("exec remutex run n echo wrote")
+	s.awaitWaiters("n", 1)
+	reader.send("\n")
+	reader.await("again")
+	writer.await("wrote")
+}

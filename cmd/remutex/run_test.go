@@ -148,3 +148,19 @@ func TestFlagsSetTheirOptions(t *testing.T) {
 	s.expect(exitUnavailable, "remutex run -n --restart-grace 1h b true", "--restart-grace asks for")
 	s.expect(exitUnavailable, "remutex run -w 1 --replica-acks 1 c true", "replica")
 }
+
+func TestLimit(t *testing.T) {
+	s := newShell(t)
+	const job = "exec remutex run --limit 2 n -c 'echo in; cat'"
+	first := s.start(job)
+	first.await("in")
+	s.start(job).await("in")
+	for _, flags := range []string{"--limit 2", "-s", "-x"} {
+		s.expect(exitBusy, "remutex run -n "+flags+" n true")
+	}
+	s.expect(0, "remutex run -n --limit 3 n true")
+	third := s.start(job)
+	s.awaitWaiters("n", 1)
+	s.ok(first.input.Close())
+	third.await("in")
+}

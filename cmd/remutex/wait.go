@@ -25,7 +25,20 @@ type lock interface {
 	TryAcquire(context.Context) (*remutex.Hold, error)
 }
 
+type permit struct{ of *remutex.Semaphore }
+
+func (p permit) Acquire(ctx context.Context) (*remutex.Hold, error) { return p.of.Acquire(ctx, 1) }
+func (p permit) TryAcquire(ctx context.Context) (*remutex.Hold, error) {
+	return p.of.TryAcquire(ctx, 1)
+}
+
 func (j *job) lock() lock {
+	switch {
+	case j.limit > 0:
+		return permit{j.locks.Semaphore(j.name, j.limit)}
+	case j.shared:
+		return j.locks.RWMutex(j.name).Reader()
+	}
 	return j.locks.Mutex(j.name)
 }
 
