@@ -23,7 +23,7 @@ func (s shell) startFamily(run string) (r running, keeper int) {
 		setsid sh -c "$stubborn" & cat ready
 		(setsid sh -c "($stubborn) &" &); cat ready
 		trap 'echo terminated' TERM
-		echo "keeper $PPID"; read line; test "$line" || sleep 60`)
+		echo "keeper $PPID"; read line; sleep 60`)
 	r = s.start("exec " + run + " ./family")
 	keeper, err := strconv.Atoi(strings.Fields(r.await("keeper"))[1])
 	s.ok(err)
@@ -77,6 +77,19 @@ func TestADescendantThatKeepsForkingIsCaught(t *testing.T) {
 	keeper, err := strconv.Atoi(strings.TrimSpace(r.await("\n")))
 	s.ok(err)
 	s.ok(syscall.Kill(keeper, syscall.SIGKILL))
+	s.familyIsGoneForTheNextHolder()
+}
+
+func TestASignalToTheGroupEndsTheFamilyEvenIfTheWrapperIsSlowToReportIt(t *testing.T) {
+	s := newShell(t)
+	s.write("job", "exec 9>alive; flock 9; trap '' TERM; sleep 60 & exec "+s.echoCommand())
+	r := s.start("exec remutex run --grace 0 n ./job")
+	r.awaitEcho()
+	s.ok(r.Process.Signal(syscall.SIGSTOP))
+	s.ok(redistest.Await("the stop", func() bool { return stateOf(r.Process.Pid) == "T" }))
+	s.ok(syscall.Kill(-r.Process.Pid, syscall.SIGTERM))
+	r.await(report(syscall.SIGTERM))
+	s.ok(r.input.Close())
 	s.familyIsGoneForTheNextHolder()
 }
 
