@@ -4,6 +4,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/redistest"
 )
 
 func TestLsAndShow(t *testing.T) {
@@ -107,7 +109,10 @@ func TestLsAndShowKnowEachKind(t *testing.T) {
 	ctx := t.Context()
 	held := func(h *remutex.Hold, err error) *remutex.Hold { s.ok(err); return h }
 	_, err := held(s.locks.Mutex("detached", remutex.WithNote("seat")).Acquire(ctx)).Detach(ctx, time.Hour)
-	s.ok(err)
+	if !errors.Is(err, remutex.ErrUnavailable) { // which only says that the answer took over a second
+		s.ok(err)
+	}
+	s.ok(redistest.Await("the detached hold", func() bool { lock, _ := s.locks.Inspect(ctx, "detached"); return lock.Detached }))
 	held(s.locks.Semaphore("pool", 5, remutex.WithNote("big")).Acquire(ctx, 3))
 	s.expect(0, "remutex run --limit 5 --min-hold 1h --note used pool true")
 

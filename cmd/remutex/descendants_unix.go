@@ -20,11 +20,12 @@ import (
 type descendants struct {
 	strangers []int // children that this process had before, from the shell that became it
 	members   []int
+	grew      time.Time // when the latest member was found
 }
 
 func adoptDescendants() *descendants {
 	adoptOrphans()
-	return &descendants{strangers: adoptedChildren()}
+	return &descendants{strangers: childrenOf(os.Getpid())}
 }
 
 // noticeError is a loss that says how long rivals still stay out. While a replica
@@ -49,10 +50,12 @@ func (d *descendants) end(held context.Context, grace time.Duration) error {
 		}
 		time.Sleep(min(20*time.Millisecond, time.Until(killAt)))
 	}
-	// One that forks as it is killed is caught in the next pass.
-	for first := time.Now(); d.signal(unix.SIGKILL); {
+	for d.grew = time.Now(); ; {
+		d.killBelow(os.Getpid())
 		switch {
-		case time.Since(first) < time.Second:
+		case !d.signal(unix.SIGKILL):
+			return nil
+		case time.Since(d.grew) < time.Second:
 			time.Sleep(2 * time.Millisecond)
 		case held.Err() == nil:
 			time.Sleep(200 * time.Millisecond)
@@ -60,7 +63,17 @@ func (d *descendants) end(held context.Context, grace time.Duration) error {
 			return fmt.Errorf("processes %v of the command could not be killed", d.members)
 		}
 	}
-	return nil
+}
+
+// killBelow catches a descendant that keeps forking and exiting, which would outrun signal's
+// search of the whole process table. It kills each before it lists its children, so it can have no more.
+func (d *descendants) killBelow(parent int) {
+	for _, pid := range childrenOf(parent) {
+		if !slices.Contains(d.strangers, pid) {
+			_ = unix.Kill(pid, unix.SIGKILL) // signal finds those that are left
+			d.killBelow(pid)
+		}
+	}
 }
 
 // signal sends sig to every descendant, and reports whether there is one.
@@ -69,19 +82,13 @@ func (d *descendants) signal(sig syscall.Signal) bool {
 	parents, self := processParents(), os.Getpid()
 	// Earlier members count too: where orphans cannot be adopted, their parent is init by now.
 	d.members = slices.DeleteFunc(d.members, func(pid int) bool { return errors.Is(unix.Kill(pid, 0), unix.ESRCH) })
-	for grew := true; grew; {
-		grew = false
+	for found := true; found; {
+		found = false
 		for pid, parent := range parents {
 			ours := parent == self && !slices.Contains(d.strangers, pid) || slices.Contains(d.members, parent)
 			if ours && !slices.Contains(d.members, pid) {
-				d.members, grew = append(d.members, pid), true
+				d.members, d.grew, found = append(d.members, pid), time.Now(), true
 			}
-		}
-	}
-	// One that keeps forking and exiting outruns a search of the whole table, but not this short list.
-	for _, pid := range adoptedChildren() {
-		if !slices.Contains(d.strangers, pid) && !slices.Contains(d.members, pid) {
-			d.members = append(d.members, pid)
 		}
 	}
 	for _, pid := range d.members {

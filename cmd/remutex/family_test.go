@@ -71,13 +71,15 @@ func TestNoDescendantOutlivesTheLock(t *testing.T) {
 
 func TestADescendantThatKeepsForkingIsCaught(t *testing.T) {
 	s := newShell(t)
-	s.write("hop", "test -e hop && { setsid sh hop & }")
-	s.write("hopping", "exec 9>alive; flock 9; sh hop; echo $PPID; cat")
-	r := s.start("exec remutex run --ttl 3 n ./hopping")
+	s.need("flock")
+	s.write("hop", "test -e hop -a $1 -gt 0 && { sh hop $(($1 - 1)) & }")
+	s.write("hopping", "exec 9>alive; flock 9; sh hop 20000; echo $PPID; cat")
+	r := s.start("exec remutex run n ./hopping")
 	keeper, err := strconv.Atoi(strings.TrimSpace(r.await("\n")))
 	s.ok(err)
 	s.ok(syscall.Kill(keeper, syscall.SIGKILL))
-	s.familyIsGoneForTheNextHolder()
+	r.diesOf(syscall.SIGKILL)
+	s.expect(0, "flock -n alive true; gone=$?; rm hop; exit $gone")
 }
 
 func TestASignalToTheGroupEndsTheFamilyEvenIfTheWrapperIsSlowToReportIt(t *testing.T) {
@@ -95,7 +97,7 @@ func TestASignalToTheGroupEndsTheFamilyEvenIfTheWrapperIsSlowToReportIt(t *testi
 
 func TestAStoppedRunKeepsItsLockPastTheLease(t *testing.T) {
 	s := newShell(t)
-	r, keeper := s.startFamily("remutex run --ttl 3 n")
+	r, keeper := s.startFamily("remutex run --ttl 3 --grace 0 n") // a full grace would leave only 30 ms to die in
 	s.ok(syscall.Kill(keeper, syscall.SIGSTOP))
 	s.ok(redistest.Await("the wrapper to continue it", func() bool { return stateOf(keeper) != "T" && !isPending(keeper, syscall.SIGSTOP) }))
 	s.ok(syscall.Kill(-r.Process.Pid, syscall.SIGSTOP))

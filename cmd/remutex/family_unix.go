@@ -116,7 +116,7 @@ func (f *family) wait(held context.Context, signals <-chan os.Signal) (result ex
 	}
 	// The command may have answered Ctrl-C sooner than the wrapper could report it. That
 	// matters only if it has left descendants, and asking would slow a short run.
-	if slices.ContainsFunc(adoptedChildren(), func(pid int) bool { return pid != f.witness.pid }) {
+	if slices.ContainsFunc(childrenOf(os.Getpid()), func(pid int) bool { return pid != f.witness.pid }) {
 		f.witness.ask(held)
 	}
 	return result, interrupted || slices.ContainsFunc(terminating, f.witness.take)

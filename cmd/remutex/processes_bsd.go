@@ -20,7 +20,7 @@ func ownProgram() string {
 func nameProcess(string)                 {}
 func dieWithParent(*syscall.SysProcAttr) {}
 func adoptOrphans()                      {}
-func adoptedChildren() []int             { return nil }
+func childrenOf(int) []int               { return nil }
 
 // processParents maps each living process to its parent.
 func processParents() map[int]int {

@@ -31,9 +31,9 @@ func adoptOrphans() {
 	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) // Linux has had it since 3.4
 }
 
-// adoptedChildren returns those of the first thread: orphans, and any from before the exec of this program.
-func adoptedChildren() (children []int) {
-	list, _ := os.ReadFile(fmt.Sprintf("/proc/self/task/%d/children", os.Getpid()))
+// childrenOf is quick, but finds only those of the process's first thread. Adopted orphans are among them.
+func childrenOf(parent int) (children []int) {
+	list, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", parent))
 	for word := range strings.FieldsSeq(string(list)) {
 		pid, _ := strconv.Atoi(word)
 		children = append(children, pid)
