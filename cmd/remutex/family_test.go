@@ -5,6 +5,7 @@ package main
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -88,7 +89,7 @@ func TestASignalToTheGroupEndsTheFamilyEvenIfTheWrapperIsSlowToReportIt(t *testi
 	r := s.start("exec remutex run --grace 0 n ./job")
 	r.awaitEcho()
 	s.ok(r.Process.Signal(syscall.SIGSTOP))
-	s.ok(redistest.Await("the stop", func() bool { return stateOf(r.Process.Pid) == "T" }))
+	s.awaitStop(r.Process.Pid)
 	s.ok(syscall.Kill(-r.Process.Pid, syscall.SIGTERM))
 	r.await(report(syscall.SIGTERM))
 	s.ok(r.input.Close())
@@ -107,6 +108,44 @@ func TestAStoppedRunKeepsItsLockPastTheLease(t *testing.T) {
 	s.familyIsGoneForTheNextHolder()
 	s.ok(syscall.Kill(-r.Process.Pid, syscall.SIGCONT))
 	r.exits(exitLost)
+}
+
+func TestCtrlZAndFg(t *testing.T) {
+	s := newShell(t)
+	s.need("bash")
+	mu := s.locks.Mutex("n")
+	mu.Lock()
+	r := s.startOnTerminal("HISTFILE= exec bash --norc --noediting -i")
+	r.send("stty tostop; remutex run --ttl 3 n " + s.echoCommand() + " | cat\n")
+	r.await("waiting for n")
+	r.send("\x1a")
+	r.await("Stopped")
+	r.send("fg\n")
+	mu.Unlock()
+	_, command := r.awaitEcho()
+
+	r.send("\x1a")
+	r.await("Stopped")
+	s.awaitStop(command) // bash does not wait for that, and the command could still read the next line
+	r.send("remutex run -w 3.5 n true 2>/dev/null; echo rival $?\n")
+	r.await("rival 1")
+	r.send("fg\nhello\n")
+	r.await("read hello")
+	r.send("\x04")
+	s.ok(redistest.Await("the release", func() bool { _, err := s.locks.Inspect(t.Context(), "n"); return err != nil }))
+}
+
+// awaitStop waits for every thread of the process.
+func (s shell) awaitStop(pid int) {
+	s.Helper()
+	s.ok(redistest.Await("the stop", func() bool {
+		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+		s.ok(err)
+		return !slices.ContainsFunc(threads, func(thread os.DirEntry) bool {
+			id, _ := strconv.Atoi(thread.Name())
+			return stateOf(id) != "T"
+		})
+	}))
 }
 
 func statusField(pid int, name string) string {
@@ -148,7 +187,7 @@ func TestTheCommandDiesEvenIfWrapperAndKeeperAreKilledTogether(t *testing.T) {
 	keeper, err := strconv.Atoi(strings.Fields(r.await("keeper"))[1])
 	s.ok(err)
 	s.ok(r.Process.Signal(syscall.SIGSTOP))
-	s.ok(redistest.Await("the stop", func() bool { return stateOf(r.Process.Pid) == "T" }))
+	s.awaitStop(r.Process.Pid)
 	s.ok(syscall.Kill(keeper, syscall.SIGKILL))
 	s.ok(r.Process.Kill())
 	r.rest()

@@ -41,7 +41,9 @@ func TestMain(m *testing.M) {
 	}
 	logging.Disable()                   // go-redis reports each dial to a server that a test has killed
 	_ = flag.Set("test.parallel", "64") // the tests mostly wait
-	goleak.VerifyTestMain(m, goleak.Cleanup(func(status int) {
+	// After many failed dials go-redis probes the server, and notices a Close only a second later.
+	probe := goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial")
+	goleak.VerifyTestMain(m, probe, goleak.Cleanup(func(status int) {
 		_ = os.RemoveAll(dir)
 		os.Exit(status)
 	}))

@@ -11,8 +11,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-
-	"github.com/remutex/remutex/internal/redistest"
 )
 
 // echoSignalsArg has the test binary run echoSignals, which prints each signal and
@@ -134,30 +132,6 @@ func TestOnATerminal(t *testing.T) {
 	r.flushSignals(r.Process.Pid)
 	r.send("\x04")
 	r.exits(3)
-}
-
-func TestCtrlZAndFg(t *testing.T) {
-	s := newShell(t)
-	s.need("bash")
-	mu := s.locks.Mutex("n")
-	mu.Lock()
-	r := s.startOnTerminal("HISTFILE= exec bash --norc --noediting -i")
-	r.send("stty tostop; remutex run --ttl 3 n " + s.echoCommand() + " | cat\n")
-	r.await("waiting for n")
-	r.send("\x1a")
-	r.await("Stopped")
-	r.send("fg\n")
-	mu.Unlock()
-	r.awaitEcho()
-
-	r.send("\x1a")
-	r.await("Stopped")
-	r.send("remutex run -w 3.5 n true 2>/dev/null; echo rival $?\n")
-	r.await("rival 1")
-	r.send("fg\nhello\n")
-	r.await("read hello")
-	r.send("\x04")
-	s.ok(redistest.Await("the release", func() bool { _, err := s.locks.Inspect(t.Context(), "n"); return err != nil }))
 }
 
 func TestCtrlCStopsTheCallingScript(t *testing.T) {
