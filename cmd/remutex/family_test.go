@@ -99,8 +99,12 @@ func TestASignalToTheGroupEndsTheFamilyEvenIfTheWrapperIsSlowToReportIt(t *testi
 func TestAStoppedRunKeepsItsLockPastTheLease(t *testing.T) {
 	s := newShell(t)
 	r, keeper := s.startFamily("remutex run --ttl 3 --grace 0 n") // a full grace would leave only 30 ms to die in
-	s.ok(syscall.Kill(keeper, syscall.SIGSTOP))
-	s.ok(redistest.Await("the wrapper to continue it", func() bool { return stateOf(keeper) != "T" && !isPending(keeper, syscall.SIGSTOP) }))
+	for _, pid := range []int{r.Process.Pid, keeper} {            // the wrapper too, so that the keeper's stop can be seen
+		s.ok(syscall.Kill(pid, syscall.SIGSTOP))
+		s.awaitStop(pid)
+	}
+	s.ok(r.Process.Signal(syscall.SIGCONT))
+	s.ok(redistest.Await("the wrapper to continue the keeper", func() bool { return stateOf(keeper) != "T" }))
 	s.ok(syscall.Kill(-r.Process.Pid, syscall.SIGSTOP))
 	s.expect(exitBusy, "remutex run -w 3.5 n true")
 	// And it still answers a loss.
@@ -148,17 +152,11 @@ func (s shell) awaitStop(pid int) {
 	}))
 }
 
-func statusField(pid int, name string) string {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(status), "\n"+name+":\t")
-	return strings.Fields(rest + " -")[0]
-}
-
-func stateOf(pid int) string { return statusField(pid, "State") }
-
-func isPending(pid int, sig syscall.Signal) bool {
-	mask, _ := strconv.ParseUint(statusField(pid, "ShdPnd"), 16, 64)
-	return mask&(1<<(sig-1)) != 0
+func stateOf(pid int) string {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid)) // empty if it is gone
+	_, rest, _ := strings.Cut(string(status), "\nState:\t")
+	state, _, _ := strings.Cut(rest, " ")
+	return state
 }
 
 func TestOnLossTheFamilyEndsBeforeARivalEnters(t *testing.T) {

@@ -43,21 +43,26 @@ type family struct {
 	childEnded chan os.Signal
 }
 
-// newFamily takes this process out of the wrapper's group before there is a command, so that
-// a SIGKILL to the group always leaves somebody to end the descendants that have left it.
 func newFamily() *family {
 	f := &family{descendants: adoptDescendants(), group: syscall.Getpgrp(), childEnded: make(chan os.Signal, 1)}
 	signal.Notify(f.childEnded, unix.SIGCHLD)
-	if f.group == 0 {
-		return f // the command could not join it, so it must inherit it
+	if f.group != 0 { // or else the command could not join it, and must inherit it
+		leaveGroup()
 	}
+	// A child that the group's Ctrl-Z stops before its exec blocks this process, so no command may be running yet.
+	f.witness = startWitness(f.joining())
+	return f
+}
+
+// leaveGroup comes before there is a command, so that a SIGKILL to the wrapper's group
+// always leaves somebody to end the descendants that have left it.
+func leaveGroup() {
 	// The leader of a group may not call setsid, so the new group is founded by a child that does nothing else.
 	founder, err := syscall.ForkExec(ownProgram(), []string{"remutex", "--version"}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Setpgid: true}})
 	if err == nil {
 		_ = syscall.Setpgid(0, founder) // if it fails, start leaves the group a moment later
 		_ = unix.Kill(founder, unix.SIGKILL)
 	}
-	return f
 }
 
 func (f *family) start(path string, argv []string) (err error) {
@@ -70,8 +75,8 @@ func (f *family) start(path string, argv []string) (err error) {
 	if err != nil {
 		return err
 	}
-	f.members = []int{f.command}          // even if the process table cannot be read
-	f.witness = startWitness(f.joining()) // after the command, so that it sees no signal that the command missed
+	f.members = []int{f.command} // even if the process table cannot be read
+	f.witness.forget()           // the command has missed any signal so far
 	// The kernel takes a parent in another group of the same session for a shell with job control.
 	// It would let Ctrl-Z stop the job where no shell can continue it, as under `ssh -t`.
 	_, _ = unix.Setsid()

@@ -52,6 +52,14 @@ func startWitness(sys *syscall.SysProcAttr) *witness {
 	return w
 }
 
+// forgetLine marks the place in the witness's reports up to which they do not count.
+const forgetLine = "forget\n"
+
+// forget drops the signals that the witness has had so far. It does not wait for the witness to start.
+func (w *witness) forget() {
+	_, _ = w.socket.WriteString(forgetLine) // one that is missing or dead reports nothing more
+}
+
 // ask learns of all the signals that the witness has had so far. The shell runs its traps
 // before it repeats the question. If it is stopped or dead, or held ends, ask learns less.
 func (w *witness) ask(held context.Context) {
@@ -67,6 +75,8 @@ func (w *witness) ask(held context.Context) {
 		line, err = w.reports.ReadString('\n')
 		if sig, err := strconv.Atoi(strings.TrimSpace(line)); err == nil {
 			w.seen[syscall.Signal(sig)] = true
+		} else if line == forgetLine {
+			clear(w.seen)
 		}
 	}
 }
