@@ -108,7 +108,9 @@ func TestLsAndShowKnowEachKind(t *testing.T) {
 	s := newShell(t)
 	ctx := t.Context()
 	held := func(h *remutex.Hold, err error) *remutex.Hold { s.ok(err); return h }
-	_, err := held(s.locks.Mutex("detached", remutex.WithNote("seat")).Acquire(ctx)).Detach(ctx, time.Hour)
+	seat := held(s.locks.Mutex("detached", remutex.WithNote("seat")).Acquire(ctx))
+	s.ok(redistest.Await("the note", func() bool { lock, _ := s.locks.Inspect(ctx, "detached"); return lock.Note != "" }))
+	_, err := seat.Detach(ctx, time.Hour)
 	if !errors.Is(err, remutex.ErrUnavailable) { // which only says that the answer took over a second
 		s.ok(err)
 	}
