@@ -21,7 +21,7 @@ const closeWait = 5 * time.Second
 //go:embed lua
 var luaFiles embed.FS
 
-var scripts = store.LoadScripts(luaFiles)
+var scripts = sync.OnceValue(func() *store.Scripts { return store.LoadScripts(luaFiles) })
 
 // Client makes mutexes on one Redis deployment. Use one for the whole process:
 // re-entry and the order among goroutines hold within a Client.
@@ -60,7 +60,7 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 	warn := func(gaps string) {
 		cfg.log().Warn("remutex: the server limits what locks can rely on", "missing", gaps)
 	}
-	c := &Client{cfg: cfg, store: store.New(rdb, scripts, warn), draining: make(chan struct{}), closed: make(chan struct{})}
+	c := &Client{cfg: cfg, store: store.New(rdb, scripts(), warn), draining: make(chan struct{}), closed: make(chan struct{})}
 	c.watchdog.store, c.watchdog.clock = c.store, alarm.NewClock(c.store.Now)
 	c.owners.dog = &c.watchdog
 	return c, nil

@@ -39,16 +39,21 @@ const (
 // LoadScripts joins the files into scripts. It panics if one is missing.
 func LoadScripts(files fs.FS) *Scripts {
 	var scripts Scripts
+	fragments := map[string]string{} // most are part of several scripts
 	for kind, names := range scriptFiles {
-		var joined []byte
+		var parts []string
 		for name := range strings.FieldsSeq(names) {
-			source, err := fs.ReadFile(files, "lua/"+name+".lua")
-			if err != nil {
-				panic(err)
+			if fragments[name] == "" {
+				source, err := fs.ReadFile(files, "lua/"+name+".lua")
+				if err != nil {
+					panic(err)
+				}
+				fragments[name] = string(source)
 			}
-			joined = append(joined, source...)
+			parts = append(parts, fragments[name])
 		}
-		scripts[kind].Source, scripts[kind].SHA = string(joined), redis.NewScript(string(joined)).Hash()
+		source := strings.Join(parts, "")
+		scripts[kind].Source, scripts[kind].SHA = source, redis.NewScript(source).Hash()
 	}
 	return &scripts
 }
