@@ -7,7 +7,7 @@
 --   that of lib/batch.lua if every lock was free. Otherwise the script goes on, and
 --   `granted` has the owner ids that have got theirs, each with the token firstFence.
 --
--- Uses: call unpack int now lacksCopy ledger mark closedUntil longestTTL guarded lastFence lastFenceText takeFences
+-- Uses: call try unpack int now lacksCopy ledger mark closedUntil longestTTL guarded lastFence lastFenceText takeFences
 -- Defines: granted firstFence
 
 local granted, firstFence = {}, nil
@@ -27,9 +27,9 @@ if ledger and closedUntil <= now then
       local key, owner, taken = keys[i], args[i + 3], false
       if guards and guards[i - 1] then
         taken = false -- it may be held although its key was evicted
-      elseif model and lacksCopy == '0' then
-        -- One command finds the key free, and gives it the fields and the expiry.
-        taken = call('COPY', model, key) == 1 and call('HSET', key, 'owner', owner)
+      elseif model and lacksCopy == '0' and try('COPY', model, key) == 1 then
+        -- One command has found the key free, and given it the fields and the expiry.
+        taken = call('HSET', key, 'owner', owner)
       elseif call('PTTL', key) == -2 then
         if not model then first, model = takeFences(string.sub(args[4], -1) == '1' and mark or 0), key end
         call('HSET', key, 'owner', owner, 'count', '1', 'fence', first == lastFence and lastFenceText or int(first), 'since', lastFenceText)
