@@ -139,7 +139,7 @@ func (h *history) checkCosts(limit time.Duration) error {
 			}
 		case waitEvent:
 			if e.At-e.From-covered(excuses(mayWaitEvent), e.From, e.At) > int64(limit) {
-				return fmt.Errorf("%w: %v, %s", errLongWait, time.Duration(e.At-e.From).Round(time.Millisecond), h.when(e))
+				return fmt.Errorf("%w: %v for %s, %s", errLongWait, time.Duration(e.At-e.From).Round(time.Millisecond), e.Lock, h.when(e))
 			}
 		default:
 		}

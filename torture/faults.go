@@ -84,7 +84,7 @@ func (r *round) injectAtRandom() error {
 		if random.IntN(3) > 0 && holder != 0 {
 			victim = r.workers[holder-1]
 		}
-		aimed, err := r.aim(victim, pick(random, slowLock, "0"), random.IntN(2))
+		aimed, err := r.aim(victim, pick(random, slowLock, busyLock), random.IntN(2))
 		if err != nil {
 			return err
 		}

@@ -2,17 +2,12 @@ package main
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
-
-	"github.com/anishathalye/porcupine"
 
 	"github.com/remutex/remutex/internal/redistest"
 )
@@ -55,10 +50,13 @@ type event struct {
 	Loan    string `json:",omitempty"`
 	Resumes int64  `json:",omitempty"` // the token of the detached hold
 	Ticket  string `json:",omitempty"`
-}
 
-// path names a hold so that those of its lenders, and no others, are prefixes of it.
-func (e event) path() string { return fmt.Sprint(e.Fence, "/", e.Loan) }
+	Side   side  `json:",omitempty"`
+	Weight int64 `json:",omitempty"` // how many permits
+	// Seat tells apart readers or permits, which may have the same token. A borrower has its lender's.
+	Seat string `json:",omitempty"`
+	Via  string `json:",omitempty"` // a way to enter that is counted on its own
+}
 
 // now is a clock that all processes of this machine share.
 func now() int64 { return time.Now().UnixNano() }
@@ -136,6 +134,9 @@ func (h *history) counts() map[string]int {
 			counts["faults: "+e.Fault]++
 		case e.Kind == enterEvent && e.Loan != "":
 			counts["borrowers"]++
+			if e.Side != writing {
+				counts["borrowers: "+string(e.Side)]++
+			}
 			if e.Lock == slowLock {
 				counts["borrowers of the slow lock"]++
 			}
@@ -144,6 +145,12 @@ func (h *history) counts() map[string]int {
 			counts["resumes"]++
 		case e.Kind == enterEvent:
 			counts["holds"]++
+			if e.Side != writing {
+				counts["holds: "+string(e.Side)]++
+			}
+			if e.Via != "" {
+				counts["holds: through "+e.Via]++
+			}
 		case e.Kind == lossEvent:
 			counts["losses"]++
 		case e.Kind == waitEvent:
@@ -169,125 +176,4 @@ func (h *history) save(dir string, seed uint64) error {
 		fmt.Println("the history is in", path)
 	}
 	return err
-}
-
-// The ways in which a history can be wrong.
-var (
-	errTwoHolders   = errors.New("two holders")
-	errTwoBorrowers = errors.New("two borrowers at once")
-	errStaleLoan    = errors.New("a hold was borrowed after a later one")
-	errTokenFell    = errors.New("a token did not rise")
-	errLateWrite    = errors.New("the store took a late write")
-)
-
-// lockState is the model of one lock and its store.
-type lockState struct {
-	inside            string // the paths of a holder and its borrowers, each between spaces
-	latest, lastWrite int64
-}
-
-// rules are ever stricter models, so that the first to fail names the fault.
-var rules = []struct {
-	broken error
-	allows func(lockState, event) bool
-}{
-	{errTwoHolders, func(s lockState, e event) bool {
-		if e.Kind == exitEvent {
-			return strings.Contains(s.inside, " "+e.path()+" ")
-		}
-		return e.Kind != enterEvent || s.inside == "" || e.Loan != "" && strings.HasPrefix(s.inside, fmt.Sprint(" ", e.Fence, "/"))
-	}},
-	{errTwoBorrowers, func(s lockState, e event) bool {
-		noLender := func(path string) bool { return !strings.HasPrefix(e.path(), path) }
-		return e.Kind != enterEvent || !slices.ContainsFunc(strings.Fields(s.inside), noLender)
-	}},
-	{errTokenFell, func(s lockState, e event) bool { return e.Kind != enterEvent || e.Loan != "" || e.Fence > s.latest }},
-	{errStaleLoan, func(s lockState, e event) bool { return e.Kind != enterEvent || e.Loan == "" || e.Fence == s.latest }},
-	{errLateWrite, func(s lockState, e event) bool { return e.Kind != writeEvent || e.Refused == (e.Fence < s.lastWrite) }},
-}
-
-func model(strictness int) porcupine.Model {
-	return porcupine.Model{
-		Init: func() any { return lockState{} },
-		Step: func(state, input, _ any) (bool, any) {
-			s, e := state.(lockState), input.(event)
-			for _, rule := range rules[:strictness] {
-				if !rule.allows(s, e) {
-					return false, s
-				}
-			}
-			switch e.Kind {
-			case enterEvent:
-				s.inside, s.latest = s.inside+" "+e.path()+" ", e.Fence
-			case exitEvent:
-				s.inside = strings.Replace(s.inside, " "+e.path()+" ", "", 1)
-			default:
-				s.lastWrite = max(s.lastWrite, e.Fence)
-			}
-			return true, s
-		},
-	}
-}
-
-func (h *history) check() error {
-	byLock := h.operations()
-	if len(byLock) == 0 {
-		return errors.New("nobody ever held a lock")
-	}
-	for _, lock := range slices.Sorted(maps.Keys(byLock)) {
-		if porcupine.CheckOperationsTimeout(model(len(rules)), byLock[lock], time.Minute) == porcupine.Ok {
-			continue
-		}
-		for i, rule := range rules {
-			if porcupine.CheckOperationsTimeout(model(i+1), byLock[lock], time.Minute) == porcupine.Illegal {
-				return fmt.Errorf("lock %s: %w", lock, rule.broken)
-			}
-		}
-		return fmt.Errorf("lock %s: the check ran out of time", lock)
-	}
-	return nil
-}
-
-// operations turns the events into intervals. A hold lasts at least from its
-// enter to its exit, unless its process was halted after asking for it: a holder
-// that is not running may be overtaken at any time from then on.
-func (h *history) operations() map[string][]porcupine.Operation {
-	type holdID struct {
-		worker int
-		lock   string
-		path   string
-	}
-	exits, halts := map[holdID]int64{}, map[int][]event{}
-	for _, e := range h.events {
-		if e.Kind == exitEvent {
-			exits[holdID{e.Worker, e.Lock, e.path()}] = e.At
-		}
-		if e.Kind == haltEvent {
-			halts[e.Worker] = append(halts[e.Worker], e)
-		}
-	}
-	byLock, end := map[string][]porcupine.Operation{}, now()
-	add := func(e event, from, to int64) {
-		byLock[e.Lock] = append(byLock[e.Lock], porcupine.Operation{Input: e, Call: from, Return: to})
-	}
-	for _, e := range h.events {
-		if e.Kind == writeEvent {
-			add(e, e.At, e.At)
-		}
-		if e.Kind != enterEvent {
-			continue
-		}
-		exit, exited := exits[holdID{e.Worker, e.Lock, e.path()}]
-		if !exited {
-			exit = end
-		}
-		enterFrom, exitFrom := e.At, exit
-		if i := slices.IndexFunc(halts[e.Worker], func(halt event) bool { return halt.At > e.From && halt.From < exit }); i >= 0 {
-			enterFrom, exitFrom = e.From, halts[e.Worker][i].From
-		}
-		add(e, enterFrom, e.At)
-		e.Kind = exitEvent
-		add(e, exitFrom, exit)
-	}
-	return byLock
 }

@@ -2,6 +2,8 @@ package main
 
 import (
 	"errors"
+	"fmt"
+	"slices"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -53,6 +55,78 @@ func TestTheChecker(t *testing.T) {
 		for _, events := range c.events {
 			h.events = append(h.events, events...)
 		}
+		if err := h.check(); !errors.Is(err, c.want) {
+			t.Errorf("%s: got %v, want %v", name, err, c.want)
+		}
+	}
+}
+
+func TestTheCheckOfReadersAndPermits(t *testing.T) {
+	// Each hold has a worker of its own, whose number is the time of its entry.
+	hold := func(e event, enter, exit int64) []event {
+		e.Kind, e.Lock, e.Worker, e.From, e.At = enterEvent, "n", int(enter), enter-1, enter
+		left := e
+		left.Kind, left.At = exitEvent, exit
+		return []event{e, left}
+	}
+	writer := func(fence, enter, exit int64) []event { return hold(event{Fence: fence}, enter, exit) }
+	reader := func(fence, enter, exit int64) []event {
+		return hold(event{Side: reading, Fence: fence, Seat: fmt.Sprint(enter)}, enter, exit)
+	}
+	permit := func(weight, fence, enter, exit int64) []event {
+		return hold(event{Side: permitted, Weight: weight, Fence: fence, Seat: fmt.Sprint(enter)}, enter, exit)
+	}
+	borrower := func(lender []event, s side, weight, enter, exit int64) []event {
+		e := lender[0]
+		e.Side, e.Weight, e.Loan = s, weight, fmt.Sprint(e.Loan, enter, "/")
+		return hold(e, enter, exit)
+	}
+	halt := func(worker int, at int64) []event {
+		return []event{{Kind: haltEvent, Worker: worker, From: at, At: at + 1}}
+	}
+	w, r, p := writer(5, 10, 30), reader(5, 10, 30), permit(3, 5, 10, 30)
+	for name, c := range map[string]struct {
+		events [][]event
+		want   error
+	}{
+		"readers together, in any order":    {[][]event{r, reader(5, 15, 40), reader(4, 20, 25), writer(6, 50, 60)}, nil},
+		"a writer beside a reader":          {[][]event{r, writer(6, 20, 40)}, errWriterAmongReaders},
+		"a reader beside a writer":          {[][]event{w, reader(6, 20, 40)}, errWriterAmongReaders},
+		"a reader with that writer's token": {[][]event{w, reader(5, 20, 40)}, errWriterAmongReaders},
+		"a writer when one reader left":     {[][]event{r, reader(5, 15, 60), writer(6, 40, 50)}, errWriterAmongReaders},
+		"a frozen reader":                   {[][]event{r, halt(10, 15), writer(6, 20, 40)}, nil},
+		"one of two readers is frozen":      {[][]event{r, reader(5, 12, 30), halt(10, 15), writer(6, 20, 40)}, errWriterAmongReaders},
+		"a downgrade":                       {[][]event{w, reader(5, 31, 50), reader(6, 40, 60)}, nil},
+
+		"a writer below an earlier reader": {[][]event{reader(7, 10, 30), reader(5, 20, 40), writer(6, 50, 60)}, errTokenFell},
+		"a writer with a reader's token":   {[][]event{r, writer(5, 50, 60)}, errTokenFell},
+		"a writer below an earlier permit": {[][]event{p, writer(4, 50, 60)}, errTokenFell},
+		"a reader below an earlier writer": {[][]event{w, reader(4, 50, 60)}, errTokenFell},
+
+		"a reader's borrowers together":     {[][]event{r, borrower(r, reading, 0, 15, 40), borrower(r, reading, 0, 20, 40)}, nil},
+		"a writer beside one of them":       {[][]event{r, borrower(r, reading, 0, 20, 50), writer(6, 40, 60)}, errWriterAmongReaders},
+		"one of them after a later reader":  {[][]event{r, reader(6, 15, 18), borrower(r, reading, 0, 20, 50)}, nil},
+		"one of them after a later writer":  {[][]event{r, writer(6, 40, 50), borrower(r, reading, 0, 60, 70)}, errStaleLoan},
+		"a writer lends its read side":      {[][]event{w, borrower(w, reading, 0, 20, 40)}, nil},
+		"a writer lends both sides at once": {[][]event{w, borrower(w, writing, 0, 15, 40), borrower(w, reading, 0, 20, 40)}, errTwoBorrowers},
+		"a writer's loan after a reader":    {[][]event{w, reader(6, 40, 50), borrower(w, writing, 0, 60, 70)}, errStaleLoan},
+		"a writer's loan beside any reader": {[][]event{w, borrower(w, writing, 0, 20, 50), reader(6, 40, 60)}, errWriterAmongReaders},
+
+		"permits up to the capacity": {[][]event{p, permit(1, 4, 20, 60), permit(3, 6, 40, 50)}, nil},
+		"one too many":               {[][]event{p, permit(2, 6, 20, 40)}, errOverCapacity},
+		"too many with one token":    {[][]event{p, permit(2, 5, 20, 40)}, errOverCapacity},
+		"too many among three":       {[][]event{p, permit(1, 6, 15, 40), permit(1, 7, 20, 40)}, errOverCapacity},
+		"frozen permits":             {[][]event{p, halt(10, 15), permit(2, 6, 20, 40)}, nil},
+		"a writer beside permits":    {[][]event{p, writer(6, 20, 40)}, errTwoHolders},
+		"a reader beside permits":    {[][]event{p, reader(6, 20, 40)}, errTwoHolders},
+		"permits beside a reader":    {[][]event{r, permit(1, 6, 20, 40)}, errTwoHolders},
+
+		"lent permits count once":          {[][]event{p, borrower(p, permitted, 3, 15, 40), permit(1, 6, 20, 40)}, nil},
+		"lent permits outlast the lender":  {[][]event{p, borrower(p, permitted, 3, 15, 50), permit(2, 6, 40, 60)}, errOverCapacity},
+		"more are borrowed than were lent": {[][]event{p, permit(1, 6, 15, 40), borrower(p, permitted, 4, 20, 40)}, errOverCapacity},
+		"their borrowers at once":          {[][]event{p, borrower(p, permitted, 1, 15, 40), borrower(p, permitted, 1, 20, 40)}, errTwoBorrowers},
+	} {
+		h := history{events: slices.Concat(c.events...)}
 		if err := h.check(); !errors.Is(err, c.want) {
 			t.Errorf("%s: got %v, want %v", name, err, c.want)
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"os"
 	"time"
@@ -39,6 +38,9 @@ func (w *worker) takeOffers(end func()) error {
 			if offer.Kind == detachEvent {
 				return w.resume(random, offer)
 			}
+			if offer.Side == permitted && random.IntN(4) == 0 {
+				offer.Weight = capacity // it may then ask for more than the ticket lends
+			}
 			return w.acquire(w.locks.Import(context.Background(), offer.Ticket), random, offer)
 		})
 	}
@@ -46,7 +48,15 @@ func (w *worker) takeOffers(end func()) error {
 
 // acquire takes offer's lock as a Hold. If ctx has a loan, offer says whose.
 func (w *worker) acquire(ctx context.Context, random *rand.Rand, offer event) error {
-	mu, entry := w.locks.Mutex(offer.Lock), event{Lock: offer.Lock, From: now()}
+	entry := event{Lock: offer.Lock, Side: offer.Side, Weight: offer.Weight, From: now()}
+	switch {
+	case offer.Ticket == "":
+	case offer.Side == permitted:
+		entry.Weight = 1 + random.Int64N(offer.Weight)
+	case hasReaders(offer.Lock) && random.IntN(3) == 0:
+		entry.Side = reading // a writer lends that side too
+	}
+	mu := w.locker(entry)
 	acquire := mu.Acquire
 	if !w.OnlySlow && random.IntN(6) == 0 {
 		acquire = mu.TryAcquire
@@ -59,8 +69,8 @@ func (w *worker) acquire(ctx context.Context, random *rand.Rand, offer event) er
 		return unexpected(err, remutex.ErrBusy, remutex.ErrUnavailable, remutex.ErrLost)
 	}
 	// With any other token it is checked as a holder of its own, whose lender must have left.
-	if h.Fence() == offer.Fence {
-		entry.Loan = fmt.Sprintf("%s%d.%d/", offer.Loan, w.Seed, w.loans.Add(1))
+	if entry = w.granted(entry, h.Fence()); entry.Fence == offer.Fence {
+		entry.Seat, entry.Loan = offer.Seat, offer.Loan+w.newName()+"/"
 	}
 	return w.use(random, h, entry)
 }
@@ -73,7 +83,7 @@ func (w *worker) resume(random *rand.Rand, offer event) error {
 	if err != nil {
 		return unexpected(err, remutex.ErrNotHeld, remutex.ErrBusy, remutex.ErrUnavailable)
 	}
-	return w.use(random, h, entry)
+	return w.use(random, h, w.granted(entry, h.Fence()))
 }
 
 func (w *worker) perhapsImpatient(ctx context.Context, random *rand.Rand) (context.Context, context.CancelFunc) {
@@ -85,17 +95,19 @@ func (w *worker) perhapsImpatient(ctx context.Context, random *rand.Rand) (conte
 
 // use stays in h, perhaps lends it, and releases or detaches it without waiting for far borrowers.
 func (w *worker) use(random *rand.Rand, h *remutex.Hold, entry event) error {
-	entry.Fence = h.Fence()
-	length := time.Duration(random.Int64N(int64(w.longestHold(entry.Lock))))
-	lends, detaches := random.IntN(3) == 0, entry.Loan == "" && random.IntN(4) == 0
+	length := w.someLength(random, entry.Lock)
+	lends, detaches := random.IntN(3) == 0, entry.Side == writing && entry.Loan == "" && random.IntN(4) == 0
 	if w.OnlySlow {
 		length, lends, detaches = time.Hour, false, false
 	}
 	err := w.hold(h.Context(context.Background()), entry, length, func(held context.Context) error {
-		if !lends {
-			return nil
+		switch {
+		case lends:
+			return w.export(h.Share(held), random, entry)
+		case entry.Side == permitted && random.IntN(4) == 0: // visit does this for the other sides
+			return lend(h.Share(held), w.locker(entry), entry.Side)
 		}
-		return w.export(h.Share(held), random, entry)
+		return nil
 	})
 	if detaches {
 		ticket, detachErr := h.Detach(context.Background(), detachTime)
@@ -114,7 +126,8 @@ func (w *worker) export(shared context.Context, random *rand.Rand, lender event)
 	if ticket == "" {
 		return unexpected(err, remutex.ErrLost)
 	}
-	offer := event{Kind: exportEvent, Lock: lender.Lock, Fence: lender.Fence, Loan: lender.Loan, Ticket: ticket}
+	offer := lender
+	offer.Kind, offer.Ticket = exportEvent, ticket
 	if w.report(offer); w.OnlySlow || random.IntN(4) > 0 {
 		return nil
 	}

@@ -1,6 +1,6 @@
 // Command torture runs remutex in real processes on real servers, all on
-// loopback, injects faults, and checks that no lock ever has two holders, and
-// that none is lost or waited for without a reason.
+// loopback, injects faults, and checks that no lock ever has holders that it
+// should keep apart, and that none is lost or waited for without a reason.
 package main
 
 import (
@@ -77,8 +77,8 @@ func torture() error {
 				fmt.Printf("FAIL %s\n%v\nrepeat it with -seed %d -faults %d -round %[4]d\n", r, err, r.seed, *faultsPerRound)
 				return errors.New("a round failed")
 			}
-			fmt.Printf("ok   %s: %d faults, %d holds, %d borrowers, %d resumes, %d losses\n",
-				r, counts["faults"], counts["holds"], counts["borrowers"], counts["resumes"], counts["losses"])
+			fmt.Printf("ok   %s: %d faults, %d holds (%d of readers, %d of permits), %d borrowers, %d resumes, %d losses\n",
+				r, counts["faults"], counts["holds"], counts["holds: readers"], counts["holds: permits"], counts["borrowers"], counts["resumes"], counts["losses"])
 			return nil
 		})
 	}

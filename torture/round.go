@@ -48,6 +48,7 @@ type round struct {
 	binary   string // the workers'
 	// In a proof the first worker keeps the slow lock, and the others only wait for it.
 	squatter  bool
+	side      side // the squatter's
 	lends     bool // the squatter exports its hold
 	downAfter time.Duration
 
@@ -142,7 +143,7 @@ func (r *round) start(p *process, squat bool) error {
 	id, options := int(r.started.Add(1)), r.group.Options()
 	encoded, err := json.Marshal(spec{
 		Seed: r.seed<<8 + uint64(id), Cluster: options.IsClusterMode, MasterName: options.MasterName, Addrs: options.Addrs,
-		Proxies: p.network.routes, TTL: r.ttl, Squat: squat, Lend: r.lends, OnlySlow: r.squatter,
+		Proxies: p.network.routes, TTL: r.ttl, Squat: squat, Side: r.side, Lend: r.lends, OnlySlow: r.squatter,
 	})
 	if err != nil {
 		return err
