@@ -1,28 +1,26 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 )
 
 // A proof is a fault that one protection alone stands against. The checker must
-// pass the library as it is, and fail it with that protection edited out.
+// pass the library as it is, and fail it with that protection turned off.
 type proof struct {
 	protection string
-	// The edit, in a file under the library's folder; none if the store is at fault.
+	// The edit, in a file under the library's folder; none if the store is at fault. In to, FROM stands
+	// for from, and OFF is true while the protection is turned off. Until then to must change nothing.
 	file, from, to string
 	topology       topology
 	ttl            time.Duration
 	policy         string
+	side           side // the holder's
 	lends          bool // the holder exports its hold
 	fault          func(blow) error
 	finding        error
@@ -91,42 +89,49 @@ func leaveToBorrowers(b blow) error {
 	return errors.Join(err, b.worker.stdin.Close())
 }
 
+// leaveToRivals is no fault: the rivals need only time to ask.
+func leaveToRivals(b blow) error {
+	b.length = 5 * time.Second
+	return b.wait()
+}
+
 const (
 	borrowFile   = "lua/borrow.lua"
 	closureFile  = "internal/server/closure.go"
 	replicasFile = "internal/server/replicas.go"
+	skipped      = "if !OFF { FROM }"
 	defaultTTL   = 30 * time.Second
 )
 
 var proofs = []proof{
 	{
 		protection: "notice before expiry", finding: errTwoHolders,
-		file: "internal/lease/lease.go", from: "return g.Start + g.Length - ", to: "return g.Start + 2*g.Length - ",
+		file: "internal/lease/lease.go", from: "return g.Start + g.Length - ", to: "if OFF { g.Start += g.Length }; FROM",
 		topology: standalone, ttl: 3 * time.Second, fault: cutOff(6*time.Second, func(blow) error { return nil }),
 	},
 	{
 		protection: "the closure of a server that is known to have restarted", finding: errTwoHolders,
-		file: closureFile, from: "if forgot != 0 {", to: "if false {",
+		file: closureFile, from: "if forgot != 0 {", to: "if !OFF && forgot != 0 {",
 		topology: standalone, ttl: 10 * time.Second, fault: cutOff(12*time.Second, blow.restartEmpty),
 	},
 	{
 		protection: "the closure of a server that looks new", finding: errTwoHolders,
-		file: closureFile, from: "closeUntil(r.Seen.add(ReclaimTime), Started)", to: "",
+		file: closureFile, from: "closeUntil(r.Seen.add(ReclaimTime), Started)", to: skipped,
 		topology: standalone, ttl: 15 * time.Second, fault: restartAmongStrangers(700 * time.Millisecond),
 	},
 	{
 		protection: "holders that watch their server", finding: errTwoHolders,
-		file: "watchdog.go", from: "now + store.WatchAfter", to: "0",
+		file: "watchdog.go", from: "l.watchAt = now + store.WatchAfter", to: "FROM; if OFF { l.watchAt = 0 }",
 		topology: standalone, ttl: defaultTTL, fault: restartAmongStrangers(0),
 	},
 	{
 		protection: "guards against eviction", finding: errTwoHolders,
-		file: "lua/lib/sweep.lua", from: "local guarded = ledger and", to: "local guarded = false and",
+		file: "lua/lib/sweep.lua", from: "local guarded = ledger and", to: "FROM not OFF and",
 		topology: standalone, ttl: 5 * time.Second, policy: "volatile-lru", fault: cutOff(10*time.Second, blow.squeeze),
 	},
 	{
 		protection: "the closure of an evicted ledger", finding: errTwoHolders,
-		file: "lua/lib/ledger.lua", from: "forgot or '2000'", to: "forgot or '0'",
+		file: "lua/lib/ledger.lua", from: "forgot or '2000'", to: "OFF and (forgot or '0') or FROM",
 		topology: standalone, ttl: defaultTTL, policy: "allkeys-lru", fault: func(b blow) error {
 			defer time.Sleep(3 * time.Second)
 			return b.worker.network.cut(nil, func() error { defer time.Sleep(850 * time.Millisecond); return b.squeeze() })
@@ -134,27 +139,27 @@ var proofs = []proof{
 	},
 	{
 		protection: "short leases", finding: errTwoHolders,
-		file: "internal/store/conclude.go", from: "op.Grant.Length, op.Grant.Short = t.Limit, true", to: "",
+		file: "internal/store/conclude.go", from: "op.Grant.Length, op.Grant.Short = t.Limit, true", to: skipped,
 		topology: sentinel, ttl: defaultTTL, fault: failOverToStalled(21 * time.Second),
 	},
 	{
 		protection: "the closure after a promotion", finding: errTwoHolders,
-		file: closureFile, from: "closeUntil(r.Seen.add(PromotionTime), Promoted)", to: "",
+		file: closureFile, from: "closeUntil(r.Seen.add(PromotionTime), Promoted)", to: skipped,
 		topology: cluster, ttl: 10 * time.Second, fault: failOverToStalled(11 * time.Second),
 	},
 	{
 		protection: "listening to the Sentinels", finding: errTwoHolders,
-		file: "internal/server/sentinels.go", from: "return s.Sentinels() > 0 && !s.Deaf(now)", to: "return false",
+		file: "internal/server/sentinels.go", from: "return s.Sentinels() > 0 && !s.Deaf(now)", to: "FROM && !OFF",
 		topology: sentinels, ttl: 6 * time.Second, fault: blow.partition,
 	},
 	{
 		protection: "the pause when a replica leaves", finding: errTwoHolders,
-		file: closureFile, from: "closeUntil(r.LagBegan.add(pauseTime), ReplicaLags)", to: "",
+		file: closureFile, from: "closeUntil(r.LagBegan.add(pauseTime), ReplicaLags)", to: skipped,
 		topology: byHand, ttl: 2 * time.Second, fault: moveHolderFirst,
 	},
 	{
 		protection: "the longer expiry while a replica lags", finding: errTwoHolders,
-		file: replicasFile, from: "if p.lagging && !p.cluster {", to: "if false {",
+		file: replicasFile, from: "if p.lagging && !p.cluster {", to: "if !OFF && p.lagging && !p.cluster {",
 		topology: byHand, ttl: 2 * time.Second, fault: func(b blow) error {
 			b.sicken()
 			b.group.Network.Cut(b.replica.Machine)
@@ -164,22 +169,32 @@ var proofs = []proof{
 	},
 	{
 		protection: "a lock that outlasts its lender", finding: errTwoHolders,
-		file: borrowFile, from: "if #group == 0 then", to: "if #group == 0 or borrows == '0' then",
+		file: borrowFile, from: "if #group == 0 then", to: "if #group == 0 or OFF and borrows == '0' then",
 		topology: standalone, ttl: defaultTTL, lends: true, fault: leaveToBorrowers,
 	},
 	{
 		protection: "borrowers that take turns", finding: errTwoBorrowers,
-		file: borrowFile, from: "top > level or", to: "",
+		file: borrowFile, from: "top > level or", to: "not OFF and FROM",
 		topology: standalone, ttl: defaultTTL, lends: true, fault: leaveToBorrowers,
 	},
 	{
+		protection: "a read lock that lasts until its last reader leaves", finding: errWriterAmongReaders,
+		file: "lua/lib/seats.lua", from: "lock.used = lock.used - seat.weight", to: "FROM if OFF then lock.used = 0 end",
+		topology: standalone, ttl: defaultTTL, side: reading, fault: leaveToRivals,
+	},
+	{
+		protection: "permits that must all fit", finding: errOverCapacity,
+		file: "lua/lib/admit.lua", from: "lock.used + weight <=", to: "lock.used + (OFF and 1 or weight) <=",
+		topology: standalone, ttl: defaultTTL, side: permitted, fault: leaveToRivals,
+	},
+	{
 		protection: "renewals that count although a replica lags", finding: errNeedlessLoss,
-		file: replicasFile, from: "case p.fixed, ", to: "case true, ",
+		file: replicasFile, from: "case p.fixed, ", to: "FROM OFF, ",
 		topology: sentinel, ttl: 6 * time.Second, fault: func(b blow) error { b.length = 2 * b.ttl; return b.freezeReplica() },
 	},
 	{
 		protection: "a pause that is not repeated", finding: errLongWait,
-		file: replicasFile, from: "case lagging && r.LagBegan == 0:", to: "case lagging:",
+		file: replicasFile, from: "case lagging && r.LagBegan == 0:", to: "case lagging && (OFF || r.LagBegan == 0):",
 		topology: sentinel, ttl: 6 * time.Second, fault: func(b blow) error {
 			b.sicken()
 			b.replica.Kill()
@@ -199,47 +214,43 @@ func proveChecker() error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	self, err := os.Executable()
+	binary, err := buildWithSwitches(dir)
 	if err != nil {
 		return err
 	}
-	// Compiling must not starve a running holder, so it comes first.
-	binaries := make([]string, len(proofs))
-	for i, p := range proofs {
-		if binaries[i] = self; p.file != "" {
-			binaries[i] = filepath.Join(dir, fmt.Sprint("worker", i))
-			if err := p.build(binaries[i]); err != nil {
-				return fmt.Errorf("%s: %w", p.protection, err)
-			}
-		}
-	}
 	var all errgroup.Group
-	for i, p := range proofs {
+	for _, p := range proofs {
 		all.Go(func() error {
-			if err := p.play(self, false); err != nil {
-				return fmt.Errorf("with %s: %w", p.protection, err)
-			}
-			fmt.Printf("ok   with %s: nothing found\n", p.protection)
-			return nil
+			err := p.play(binary, "")
+			return verdict(err == nil, "with "+p.protection, err)
 		})
 		all.Go(func() error {
-			err := p.play(binaries[i], p.file == "")
-			if !errors.Is(err, p.finding) {
-				return errors.Join(fmt.Errorf("without %s, the checker did not find: %w", p.protection, p.finding), err)
-			}
-			fmt.Printf("ok   without %s: %v\n", p.protection, err)
-			return nil
+			err := p.play(binary, p.protection)
+			return verdict(errors.Is(err, p.finding), "without "+p.protection, err)
 		})
 	}
 	return all.Wait()
 }
 
-func (p proof) play(binary string, gullible bool) error {
+// verdict prints each result as it comes, so that one failure hides no other.
+func verdict(ok bool, what string, found error) error {
+	if found == nil {
+		found = errors.New("nothing found")
+	}
+	if !ok {
+		fmt.Printf("FAIL %s: %v\n", what, found)
+		return errors.New("a proof failed")
+	}
+	fmt.Printf("ok   %s: %v\n", what, found)
+	return nil
+}
+
+func (p proof) play(binary, without string) error {
 	r := &round{
 		seed: 1, topology: p.topology, ttl: p.ttl, policy: cmp.Or(p.policy, "noeviction"), binary: binary,
-		squatter: true, lends: p.lends, downAfter: downAfter / 2,
+		squatter: true, without: without, side: p.side, lends: p.lends, downAfter: downAfter / 2,
 	}
-	r.history.gullible = gullible
+	r.history.gullible = without != "" && p.file == ""
 	return r.play(func() error {
 		r.history.awaitFreeLock()
 		b, err := r.aim(r.workers[0], slowLock, 0)
@@ -250,29 +261,4 @@ func (p proof) play(binary string, gullible bool) error {
 		err = p.fault(b)
 		return errors.Join(err, b.finish())
 	})
-}
-
-// build compiles this program against the edited library, which stays as it is on disk.
-func (p proof) build(binary string) error {
-	original, err := filepath.Abs(filepath.Join("..", p.file))
-	if err != nil {
-		return err
-	}
-	source, err := os.ReadFile(original)
-	if err != nil {
-		return err
-	}
-	if bytes.Count(source, []byte(p.from)) != 1 {
-		return fmt.Errorf("%s does not have %q exactly once", p.file, p.from)
-	}
-	edited, overlay := binary+filepath.Ext(p.file), binary+".json"
-	replacement, err := json.Marshal(map[string]map[string]string{"Replace": {original: edited}})
-	if err := errors.Join(err, os.WriteFile(overlay, replacement, 0o600),
-		os.WriteFile(edited, bytes.Replace(source, []byte(p.from), []byte(p.to), 1), 0o600)); err != nil {
-		return err
-	}
-	// Without debugging information it links sooner.
-	build := exec.Command("go", "build", "-ldflags=-w", "-overlay", overlay, "-o", binary, ".")
-	build.Stderr = os.Stderr
-	return build.Run()
 }

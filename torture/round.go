@@ -48,8 +48,9 @@ type round struct {
 	binary   string // the workers'
 	// In a proof the first worker keeps the slow lock, and the others only wait for it.
 	squatter  bool
-	side      side // the squatter's
-	lends     bool // the squatter exports its hold
+	without   string // the protection that is turned off
+	side      side   // the squatter's
+	lends     bool   // the squatter exports its hold
 	downAfter time.Duration
 
 	group   *redistest.Group
@@ -149,7 +150,7 @@ func (r *round) start(p *process, squat bool) error {
 		return err
 	}
 	cmd, stderr := exec.Command(r.binary), &strings.Builder{}
-	cmd.Env, cmd.Stderr = append(os.Environ(), workerEnv+"="+string(encoded)), stderr
+	cmd.Env, cmd.Stderr = append(os.Environ(), workerEnv+"="+string(encoded), withoutEnv+"="+r.without), stderr
 	redistest.DieWithParent(cmd)
 	stdin, stdinErr := cmd.StdinPipe()
 	stdout, stdoutErr := cmd.StdoutPipe()
