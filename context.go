@@ -41,7 +41,7 @@ type holdKey struct {
 	client *Client
 	key    string
 	lent   bool
-	side   role // unless lent. A write hold covers the read side
+	side   role // unless lent. Only the read side asks for a reader's token
 }
 
 // census asks a context for all the holdContexts of one client, innermost first.
@@ -70,7 +70,7 @@ func (c *holdContext) Value(key any) any {
 		if k.lent {
 			carries = carries && c.lends
 		} else {
-			carries = carries && (c.hold.role == k.side || c.hold.role == writing && k.side == reading)
+			carries = carries && (c.hold.role != reading || k.side == reading)
 		}
 		if k.client == c.client && (carries || k.lent && c.imported != "" && c.imported.Secret(k.key) != "") {
 			return c

@@ -24,7 +24,7 @@ const (
 )
 
 var fillInScripts = proof{
-	file: "internal/store/scripts.go", from: "joined = append(joined, source...)",
+	file: "internal/store/scripts.go", from: "fragments[name] = string(source)",
 	to: `source = []byte(strings.ReplaceAll(string(source), ` + withoutInLua + `, ` + withoutInGo + `)); FROM`,
 }
 

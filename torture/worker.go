@@ -62,7 +62,7 @@ func work(encoded string) error {
 	}
 	rdb := w.connect()
 	var err error
-	w.locks, err = remutex.New(rdb, remutex.WithTTL(w.TTL), remutex.WithLogger(slog.New(slog.DiscardHandler)),
+	w.locks, err = remutex.New(rdb, remutex.WithTTL(w.TTL), remutex.WithLinger(w.linger()), remutex.WithLogger(slog.New(slog.DiscardHandler)),
 		remutex.WithOnLost(func(name string, err error) { w.report(event{Kind: lossEvent, Lock: name, Fault: err.Error()}) }))
 	if err != nil {
 		return err
@@ -94,6 +94,14 @@ func work(encoded string) error {
 	}
 	_ = redistest.Await("the goroutines to end", func() bool { err = goleak.Find(); return err == nil })
 	return err
+}
+
+// linger is set in about half of the workers, so that they meet others with and without it.
+func (w *worker) linger() time.Duration {
+	if w.Squat || w.OnlySlow {
+		return 0
+	}
+	return []time.Duration{0, 5 * time.Millisecond, 0, 50 * time.Millisecond}[rand.NewPCG(w.Seed, 0).Uint64()%4]
 }
 
 func (w *worker) connect() redis.UniversalClient {

@@ -56,10 +56,13 @@ func lacks(w *World, from context.Context, s *Semaphore, n int64) {
 
 func permitsAreCounted(w *World) {
 	p := w.Process()
-	near, far := p.Semaphore("n", 5), w.Process().Semaphore("n", 5)
+	q := w.Process()
+	near, far := p.Semaphore("n", 5), q.Semaphore("n", 5)
 	two := permits(w, ctx, near, 2)
 	failed := errors.New("the work failed")
 	w.Is(far.Do(ctx, 2, func(held context.Context) error {
+		fence, _ := q.Mutex("n").Fence(held)
+		Equal(w, fence, inspect(w, p).Fence)
 		lacks(w, held, far, 2)
 		one := permits(w, held, far, 1)
 		lacks(w, ctx, near, 1)

@@ -71,6 +71,7 @@ func (k *laneKey) nodeName() nodeName {
 type lane struct {
 	laneKey
 	queue    []*Op
+	firstOp  [1]*Op // spares a lane for one operation a slice of its own
 	flights  int
 	boarding bool // a worker is on its way to take the queue
 	departed Instant
@@ -105,6 +106,7 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 	l := s.lanes.byKey[key]
 	if l == nil {
 		l = &lane{laneKey: key}
+		l.queue = l.firstOp[:0]
 		s.lanes.byKey[key] = l
 		s.lanes.count[key.class]++
 	}

@@ -20,7 +20,8 @@ type request struct {
 	sendMode
 	assumptions
 	calls      []*call
-	firstCalls [2]*call      // most requests have no more
+	firstCalls [2]*call // most requests have no more
+	firstCall  call
 	ttl        time.Duration // the longest among the operations
 	sharded    bool
 	releases   bool
@@ -109,7 +110,7 @@ func (s *Store) newRequest(conn *connection, b assumptions, ops []*Op) *request 
 		case r.load && !loaded[c.kind]:
 			args, loaded[c.kind] = append(args, "eval", script.Source), true
 		default:
-			args = append(args, "evalsha", script.SHA)
+			args = append(args, "evalsha", script.shaArg)
 		}
 		c.ledger = r.ledgerOf(c)
 		args = append(args, len(locks)+1, c.ledger)
@@ -142,11 +143,16 @@ func (r *request) group(ops []*Op) {
 			c = open[sh]
 		}
 		if c == nil || r.alone || len(c.ops) == maxCallOps {
-			c = &call{shape: sh}
+			if c = &r.firstCall; len(r.calls) > 0 {
+				c = new(call)
+			}
+			c.shape = sh
 			if c.ops = c.onlyOp[:0]; !r.sharded && !r.alone && i+1 < len(ops) {
 				c.ops = make([]*Op, 0, min(len(ops)-i, maxCallOps))
 			}
-			open[sh], r.calls = c, append(r.calls, c)
+			if r.calls = append(r.calls, c); len(ops) > 1 {
+				open[sh] = c
+			}
 		}
 		c.ops = append(c.ops, op)
 	}

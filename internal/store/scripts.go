@@ -11,7 +11,10 @@ import (
 type Scripts [kinds]Script
 
 // Script is Lua source, and the name that Redis gives it.
-type Script struct{ Source, SHA string }
+type Script struct {
+	Source, SHA string
+	shaArg      any // SHA as go-redis takes it, which spares each call an allocation
+}
 
 // scriptFiles has the files under lua/ that make up each script, each after those whose names it uses.
 var scriptFiles = [kinds]string{
@@ -53,7 +56,8 @@ func LoadScripts(files fs.FS) *Scripts {
 			parts = append(parts, fragments[name])
 		}
 		source := strings.Join(parts, "")
-		scripts[kind].Source, scripts[kind].SHA = source, redis.NewScript(source).Hash()
+		sha := redis.NewScript(source).Hash()
+		scripts[kind] = Script{source, sha, sha}
 	}
 	return &scripts
 }
