@@ -123,7 +123,7 @@ func TestLsAndShowKnowEachKind(t *testing.T) {
 		"doc 1 held readers", "doc 1 held reader report\n", "pool 4/5 held semaphore", "pool 3 held permit big\n", "pool 1 min-hold permit used\n")
 	var pool jsonLock
 	s.ok(json.Unmarshal([]byte(s.expect(0, "remutex show --json pool")), &pool))
-	if pool.Kind != remutex.KindSemaphore || pool.Capacity != 5 || len(pool.Holders) != 2 || pool.Holders[0].Permits+pool.Holders[1].Permits != 4 {
+	if pool.Kind != "semaphore" || pool.Capacity != 5 || len(pool.Holders) != 2 || pool.Holders[0].Permits+pool.Holders[1].Permits != 4 {
 		t.Fatalf("got %+v", pool)
 	}
 	s.expect(0, "remutex show pool", pool.Owner, pool.Holders[0].Owner, pool.Holders[1].Owner, fmt.Sprint(":", os.Getpid(), " "))

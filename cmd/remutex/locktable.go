@@ -18,22 +18,22 @@ type lockPrinter struct {
 }
 
 type jsonLock struct {
-	Name        string           `json:"name"`
-	NameBase64  []byte           `json:"name_base64,omitempty"` // for a name that JSON cannot carry
-	Kind        remutex.LockKind `json:"kind"`
-	State       string           `json:"state"`
-	Owner       string           `json:"owner"`
-	Host        string           `json:"host"`
-	PID         int              `json:"pid"`
-	Since       time.Time        `json:"since"`
-	Count       int              `json:"count"`
-	Capacity    int64            `json:"capacity,omitempty"`
-	Fence       int64            `json:"fence"`
-	LeaseLeftMS milliseconds     `json:"lease_left_ms"`
-	Waiters     int              `json:"waiters"`
-	Revoked     bool             `json:"revoked"`
-	Note        string           `json:"note"`
-	Holders     []jsonHolder     `json:"holders,omitempty"`
+	Name        string       `json:"name"`
+	NameBase64  []byte       `json:"name_base64,omitempty"` // for a name that JSON cannot carry
+	Kind        string       `json:"kind"`
+	State       string       `json:"state"`
+	Owner       string       `json:"owner"`
+	Host        string       `json:"host"`
+	PID         int          `json:"pid"`
+	Since       time.Time    `json:"since"`
+	Count       int          `json:"count"`
+	Capacity    int64        `json:"capacity,omitempty"`
+	Fence       int64        `json:"fence"`
+	LeaseLeftMS milliseconds `json:"lease_left_ms"`
+	Waiters     int          `json:"waiters"`
+	Revoked     bool         `json:"revoked"`
+	Note        string       `json:"note"`
+	Holders     []jsonHolder `json:"holders,omitempty"`
 }
 
 type jsonHolder struct {
@@ -91,7 +91,7 @@ func (p *lockPrinter) rowsOf(l remutex.LockInfo) [][]string {
 
 func jsonOf(l remutex.LockInfo) jsonLock {
 	lock := jsonLock{
-		Name: l.Name, Kind: l.Kind, State: lockState(l), Owner: l.Owner, Host: l.Host, PID: l.PID, Since: l.Since.UTC(),
+		Name: l.Name, Kind: l.Kind.String(), State: lockState(l), Owner: l.Owner, Host: l.Host, PID: l.PID, Since: l.Since.UTC(),
 		Count: l.Count, Capacity: l.Capacity, Fence: l.Fence, LeaseLeftMS: inMilliseconds(l.LeaseLeft), Waiters: l.Waiters,
 		Revoked: l.Revoked, Note: l.Note,
 	}
