@@ -128,11 +128,15 @@ func (j *job) parse(flags *pflag.FlagSet, args []string) (err error) {
 // commandIn returns the command in what follows NAME. More flags may come first, and a "--".
 func commandIn(flags *pflag.FlagSet, args []string) ([]string, error) {
 	if len(args) == 0 || args[0] != "-c" && args[0] != "--command" {
-		err := flags.Parse(args)
-		if flags.Changed("help") {
-			err = pflag.ErrHelp
+		line := flags.StringP("command", "c", "", "") // not a flag before NAME, as in flock
+		flags.Lookup("command").Hidden = true
+		switch err := flags.Parse(args); {
+		case flags.Changed("help"):
+			return nil, pflag.ErrHelp
+		case err != nil || !flags.Changed("command"):
+			return flags.Args(), err
 		}
-		return flags.Args(), err
+		args = append([]string{"-c", *line}, flags.Args()...)
 	}
 	if len(args) != 2 {
 		return nil, fmt.Errorf("%s takes exactly one argument, a line for the shell", args[0])

@@ -40,6 +40,8 @@ func TestTheCommandKeepsItsArgumentsStreamsAndStatus(t *testing.T) {
 	s.expect(7, `echo typed | remutex run 'a b' -- sh -c 'cat; echo "$REMUTEX_NAME"; exit 7'`, "typed\na b\n")
 	s.expect(0, `remutex run n -- sh -c 'remutex show --json n | grep -q "\"fence\":$REMUTEX_FENCE,"'`)
 	s.expect(0, `remutex run n -n --ttl 5 -- echo "flags may follow NAME"`, "flags may")
+	s.expect(0, `remutex run n -n --ttl 5 -c 'echo $((6 * 7))'`, "42")
+	s.expect(exitUsage, `remutex run n -n -c echo more`, "exactly one")
 	s.expect(0, `remutex run n printf %s "$(printf '\377')" >out && printf '\377' | cmp out`)
 	s.expect(0, `remutex run n -c 'echo three >&3; echo four >&4' 3>out 4>>out2; cat out out2`, "three\nfour\n")
 	s.expect(0, `trap '' HUP; remutex run n -c 'kill -HUP $$'`)
