@@ -15,6 +15,7 @@ var flockLines = []string{
 	`echo typed | $LOCK f -c 'cat; echo $0 | tr a-z A-Z; exit 3'`,
 	`SHELL=/bin/echo $LOCK f --command 'a line'; SHELL= $LOCK f -c 'echo $0'`,
 	`$LOCK f ./bare one 'two words'; PATH=$PWD:$PATH $LOCK f bare found; PATH=.:$PATH $LOCK f bare here`,
+	`set -- $LOCK; env -u PATH "$(command -v $1)" $2 f printenv PATH`,
 	`$LOCK -xo f echo a; $LOCK -en f echo b; $LOCK --exclusive --close f echo c; $LOCK -w1 -E0 f echo d; $LOCK -w 1e3 f echo e`,
 	`{ $LOCK f sh -c 'kill -USR1 $$'; } 2>/dev/null`,
 	`$LOCK -V >/dev/null && $LOCK --version >/dev/null && $LOCK -h >/dev/null && $LOCK --help >/dev/null`,

@@ -56,7 +56,7 @@ func (j *job) run(signals <-chan os.Signal) (err error) {
 		return err
 	}
 	// A command that cannot run should not use up a minimum hold.
-	path, err := exec.LookPath(j.argv[0])
+	path, err := lookPath(j.argv[0])
 	if err != nil && !errors.Is(err, exec.ErrDot) {
 		return cannotRun(err)
 	}
@@ -72,6 +72,14 @@ func (j *job) run(signals <-chan os.Signal) (err error) {
 		return exit{status: exitLost, err: result.err} // the library has logged why
 	}
 	return result
+}
+
+// lookPath searches where execvp does if there is no PATH, as under `env -i`.
+func lookPath(program string) (string, error) {
+	if _, set := os.LookupEnv("PATH"); !set && os.Setenv("PATH", "/bin:/usr/bin") == nil {
+		defer func() { _ = os.Unsetenv("PATH") }() // the command does not inherit it
+	}
+	return exec.LookPath(program)
 }
 
 // settleTimes makes the grace fit into the notice that the TTL gives of a loss.
