@@ -66,6 +66,11 @@ func (op *Op) ticketAction() string {
 	return ""
 }
 
+// freesPermits reports an operation for which permits stand idle until it has run.
+func (op *Op) freesPermits() bool {
+	return op.Kind == Release && op.Extra != nil && op.Extra.Seat.Capacity != 0
+}
+
 var seatActions = [...]string{Acquire: "takeSeat", Renew: "renewSeat", Release: "leaveSeat"}
 
 // script returns the one that op runs for its Extra, and the start of its ARGV[4]; or "" for the plain one.

@@ -150,6 +150,7 @@ func (s *Store) dispatchLocked(l *lane) {
 			next += min(silentHeadway*time.Duration(1+s.lanes.count[l.class]/fewLanes), maxQueueTime)
 		case l.flights >= maxFlights:
 			next += stallAfter
+		case l.flights == 1 && l.queue[len(l.queue)-1].freesPermits():
 		case len(l.queue) < fullBatch*l.flights:
 			next += headway
 		}

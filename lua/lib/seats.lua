@@ -17,9 +17,10 @@ do
 
   local function expiryOf(text) return tonumber(match(text, '^%d+')) end
 
-  storeSeat = function(lock, seat)
+  -- Further fields and values may follow, to be written with the same command.
+  storeSeat = function(lock, seat, ...)
     local text = format('%d %d %d %s %s %s', seat.expires, seat.weight, seat.fence, seat.state, seat.tag, lock.owner)
-    call('HSET', lock.key, 'seat:' .. seat.id, text)
+    call('HSET', lock.key, 'seat:' .. seat.id, text, ...)
     if guarded and not sharedKind(seat.id) then call('HSET', ledger, 'seat:' .. seat.id, text) end
   end
 
@@ -38,8 +39,7 @@ do
       -- Rather than search a long ring, keep it in order by letting this seat last a little longer.
       if steps == 64 then seat.expires = expiryOf(text) else before, after = earlier, before end
     end
-    call('HSET', key, 'next:' .. before, field, 'prev:' .. field, before, 'next:' .. field, after, 'prev:' .. after, field)
-    storeSeat(lock, seat)
+    storeSeat(lock, seat, 'next:' .. before, field, 'prev:' .. field, before, 'next:' .. field, after, 'prev:' .. after, field)
     for _, known in ipairs(lock.rings) do
       if known == ring then return end
     end
@@ -66,8 +66,7 @@ do
     leaveLine(lock.key, field)
     call('HDEL', lock.key, field, 'note:' .. seat.id)
     if seat.tag ~= '-' then dropMembers(lock.key, seat.tag, '') end
-    -- A client that cannot read INFO keeps copies even where others do not.
-    if ledger then call('HDEL', ledger, field) end
+    if guarded then call('HDEL', ledger, field) end
     lock.used = lock.used - seat.weight
   end
 
@@ -93,7 +92,8 @@ do
 
   -- storeShared writes a lock that has seats. Its key outlives the last of them by spare ms.
   storeShared = function(lock, spare)
-    local key, rings, latest, guard = lock.key, {}, 0, format('%s %d %d', lock.owner, lock.used, lock.since)
+    local key, rings, latest, used, since = lock.key, {}, 0, int(lock.used), int(lock.since)
+    local guard = lock.owner .. ' ' .. used .. ' ' .. since
     lock.soonest = nil
     for _, ring in ipairs(lock.rings) do
       local first, last = unpack(call('HMGET', key, 'next:ring:' .. ring, 'prev:ring:' .. ring))
@@ -108,9 +108,10 @@ do
     end
     lock.rings = rings
     local ms = math.max(1, math.ceil((latest - now) / 1000))
-    expire(key, lock.revoked and '' or guard, int(ms))
-    if spare > 0 then call('PEXPIRE', key, int(ms + spare)) end -- not the guard, whose expiry a placeholder takes
-    call('HSET', key, 'owner', lock.owner, 'count', int(lock.used), 'fence', int(lock.since), 'since', int(lock.since),
+    -- Not the guard, though, whose expiry a placeholder takes.
+    expire(key, lock.revoked and '' or guard, int(guarded and ms or ms + spare))
+    if guarded and spare > 0 then call('PEXPIRE', key, int(ms + spare)) end
+    call('HSET', key, 'owner', lock.owner, 'count', used, 'fence', since, 'since', since,
       'seats', format('%s %s %d %s', lock.owner, lock.capacity, lock.soonest, table.concat(rings, ' ')))
   end
 
