@@ -145,6 +145,7 @@ func (a *acquisition) attempt(ctx context.Context, pauses *pauses, mayFinish boo
 // joinLocked is attempt for a reader whose party has been granted the lease already.
 func (a *acquisition) joinLocked(ctx context.Context, now instant) (fence int64, refusal, err error) {
 	if a.lossLocked(now) != nil || !a.rule.Reuse(now) {
+		a.advanceLocked(now)
 		return 0, nil, errRerouted
 	}
 	return a.rule.Record().Fence, nil, ctx.Err()

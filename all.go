@@ -159,6 +159,9 @@ func (s lockSet) try(ctx context.Context) (taken int, err error) {
 	for i, c := range s {
 		s[i] = c.mutex.claim(ctx, c.mutex.caller(), tryOnce)
 	}
+	if s[0].mutex.client.watchdog.lingers.Load() {
+		s.awaitOwnReleases(ctx)
+	}
 	s[0].mutex.client.store.Together(func() {
 		for i := 0; i < len(s) && ctx.Err() == nil; i++ {
 			s[i].ask()

@@ -33,6 +33,11 @@ func BenchmarkUncontended(b *testing.B) {
 	if err != nil {
 		b.Fatal(err)
 	}
+	rw, permits, lingering := locks.RWMutex("n"), locks.Semaphore("n", 5), locks.RWMutex("lingers", WithLinger(5*time.Millisecond))
+	many := make([]*Mutex, 1000)
+	for i := range many {
+		many[i] = locks.Mutex(strconv.Itoa(i))
+	}
 	for _, way := range []struct {
 		name string
 		call func() error
@@ -47,6 +52,13 @@ func BenchmarkUncontended(b *testing.B) {
 		{"TryLock", func() error { return Try(ctx, mu) }},
 		{"Do", func() error { return mu.Do(cancellable, func(context.Context) error { return nil }) }},
 		{"Acquire", func() error { return must(mu.Acquire(cancellable)).Release() }},
+		{"RLock", func() error { rw.RLock(); rw.RUnlock(); return nil }},
+		{"Downgrade", func() error { rw.Lock(); rw.RLock(); rw.Unlock(); rw.RUnlock(); return nil }},
+		{"Permit", func() error { return must(permits.Acquire(cancellable, 1)).Release() }},
+		{"DoAll10", func() error { return DoAll(cancellable, many[:10], noWork) }},
+		{"DoAll1000", func() error { return DoAll(cancellable, many, noWork) }},
+		{"Linger", func() error { lingering.Lock(); lingering.Unlock(); return nil }},
+		{"LingerRLock", func() error { lingering.RLock(); lingering.RUnlock(); return nil }},
 		{"Note", func() error { return must(noted.Acquire(cancellable)).Release() }},
 		{"Borrow", func() error { return must(locks.Mutex("lent").Acquire(locks.Import(cancellable, loan))).Release() }},
 		{"Export", func() error {

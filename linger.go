@@ -2,6 +2,7 @@ package remutex
 
 import (
 	"context"
+	"slices"
 
 	"github.com/remutex/remutex/internal/lease"
 	"github.com/remutex/remutex/internal/store"
@@ -21,6 +22,9 @@ func (o *owners) letGo(l *ownedLease, h *hold, leave func()) answer {
 		leave()
 		return released
 	}
+	if h.exported.Load() {
+		l.release() // the Export may not have written its loan yet; see pass
+	}
 	if leave(); !o.keep(h.lock.key, l) {
 		l.release()
 	}
@@ -31,7 +35,14 @@ func (o *owners) letGo(l *ownedLease, h *hold, leave func()) answer {
 func (o *owners) keep(key string, l *ownedLease) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.locks[key] != nil || l.gone {
+	if l.gone {
+		return false
+	}
+	if o.locks[key] != nil {
+		if o.leaving == nil {
+			o.leaving = map[string][]*ownedLease{}
+		}
+		o.leaving[key] = append(o.leaving[key], l)
 		return false
 	}
 	o.lockLocked(key).lingering.Store(l)
@@ -44,6 +55,11 @@ func (l *ownedLease) leaseReleased() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	l.gone = true
+	if rest := slices.DeleteFunc(o.leaving[l.key], func(other *ownedLease) bool { return other == l }); len(rest) > 0 {
+		o.leaving[l.key] = rest
+	} else {
+		delete(o.leaving, l.key)
+	}
 	if lock := o.locks[l.key]; lock != nil && lock.lingering.CompareAndSwap(l, nil) {
 		o.doneLocked(lock, 0)
 	}
@@ -64,6 +80,37 @@ func (l *ownedLease) dismiss(ctx context.Context, p patience) {
 	}
 }
 
+// awaitOwnReleases keeps tries from overtaking releases that no unlock has waited for.
+// It first starts those of the leases that linger and are of no use to them.
+func (s lockSet) awaitOwnReleases(ctx context.Context) {
+	var leases []*ownedLease
+	client := s[0].mutex.client
+	client.store.Together(func() {
+		for _, c := range s {
+			if c.arrival != contender && c.arrival != inParty {
+				continue
+			}
+			lock := c.hold.lock
+			l := lock.lingering.Load()
+			if l != nil && (c.hold.role == reading || c.hold.role == writing && !l.canPassOn()) && lock.lingering.CompareAndSwap(l, nil) {
+				l.abandon()
+				leases = append(leases, l)
+			}
+			client.owners.mu.Lock()
+			leases = append(leases, client.owners.leaving[lock.key]...)
+			client.owners.mu.Unlock()
+		}
+	})
+	if len(leases) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerWait)
+	defer cancel()
+	for _, l := range leases {
+		_ = l.awaitRelease(ctx) // if Redis does not answer, the try finds that out
+	}
+}
+
 // linger starts the wait for another hold, or else the release. It does neither, and
 // returns false, if the unlock must go the usual way.
 func (l *liveLease) linger() bool {
@@ -72,7 +119,7 @@ func (l *liveLease) linger() bool {
 	switch {
 	case l.lossLocked(now) != nil, l.dog.draining.Load(), l.extra != nil && l.extra.Detaches != "":
 		return false
-	case l.isPlainLocked() && l.cfg.minHold == 0:
+	case l.isPlainLocked() && l.cfg.minHold == 0 && (l.extra != nil || l.rule.CanPassOn(now)):
 		l.rule.Linger(now)
 	default:
 		l.rule.Release(now)

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	. "github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/redistest"
+	"github.com/remutex/remutex/internal/store"
 	. "github.com/remutex/remutex/internal/testworld"
 )
 
@@ -141,7 +143,7 @@ func TestALeaseThatIsRevokedWhileItLingersIsNeitherReportedNorUsedAgain(t *testi
 }
 
 func TestTokensRiseThroughLingering(t *testing.T) {
-	Everywhere(t, func(w *World) {
+	test := func(w *World) {
 		var mu sync.Mutex
 		var last int64
 		var wg sync.WaitGroup
@@ -165,7 +167,10 @@ func TestTokensRiseThroughLingering(t *testing.T) {
 			})
 		}
 		wg.Wait()
-	})
+	}
+	// Not beside other tests, since it keeps both cores busy.
+	InFakeTime(t, test)
+	test(WorldOf(t, redistest.Run(t, redistest.Start)))
 }
 
 func TestLingeringLeavesTheOtherOptionsAsTheyAre(t *testing.T) {
@@ -191,4 +196,124 @@ func TestLingeringLeavesTheOtherOptionsAsTheyAre(t *testing.T) {
 		Equal(w, w.Exists("a"), false)
 		w.Is(p.Mutex("n", WithLinger(-1)).LockContext(ctx), ErrInvalid)
 	})
+}
+
+func TestTriesAndDoAllUseWhatLingers(t *testing.T) {
+	for name, use := range map[string]func(Process) error{
+		"try": func(p Process) error { return Try(ctx, p.Mutex("a")) },
+		"DoAll": func(p Process) error {
+			return DoAll(ctx, []*Mutex{p.Mutex("a"), p.Mutex("b"), p.Mutex("c"), p.Mutex("d"), p.Mutex("e")}, noWork)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			InFakeTime(t, func(w *World) {
+				p := w.Process(WithLinger(time.Second))
+				time.Sleep(2 * time.Second)
+				w.OK(use(p))
+				before := p.Link.RoundTrips()
+				for range 10 {
+					time.Sleep(time.Millisecond)
+					w.OK(use(p))
+				}
+				Equal(w, p.Link.RoundTrips(), before)
+			})
+		})
+	}
+}
+
+func TestALeaseWithoutTokensDoesNotLinger(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p, rival := w.Process(WithLinger(time.Minute)), w.Process()
+		time.Sleep(time.Second)
+		for range 512 {
+			w.OK(mustHold(w)(p.Mutex("n").Acquire(ctx)).Release())
+		}
+		synctest.Wait()
+		w.Free(rival.Mutex("n"))
+	})
+}
+
+func TestATryDoesNotOvertakeAReleaseOfItsOwnProcess(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process(WithLinger(linger))
+		time.Sleep(time.Second)
+		s, must := p.Semaphore("n", 2), mustHold(w)
+		w.OK(must(p.Semaphore("warm", 2, WithLinger(0)).Acquire(ctx, 1)).Release())
+		a, b := must(s.Acquire(ctx, 1)), must(s.Acquire(ctx, 1))
+		defer func() { w.OK(a.Release()) }()
+		tap := p.Link.Tap(store.Shared, Request)
+		go func() { <-tap.Caught; time.Sleep(200 * time.Millisecond); tap.Pass() }()
+		w.OK(b.Release())
+		<-tap.Caught
+		w.OK(must(s.TryAcquire(ctx, 1)).Release())
+	})
+}
+
+// pausing has ended, and runs pause when it is first asked for its error.
+type pausing struct {
+	context.Context
+	once  sync.Once
+	pause func()
+}
+
+func (c *pausing) Err() error { c.once.Do(c.pause); return c.Context.Err() }
+
+func TestACallerWhoseContextHasEndedLeavesNothingLingeringForTheNext(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process(WithLinger(20 * time.Second))
+		time.Sleep(time.Minute)
+		mu := p.Mutex("n")
+		w.OK(mustHold(w)(mu.Acquire(ctx)).Release())
+		ended, cancel := context.WithCancel(ctx)
+		cancel()
+		var next <-chan error
+		began := time.Now()
+		_, err := mu.Acquire(&pausing{Context: ended, pause: func() { next = Visit(ctx, mu, nil); synctest.Wait() }})
+		w.Is(err, context.Canceled)
+		w.OK(<-next)
+		Equal(w, time.Since(began), 0)
+	})
+}
+
+func TestNoHoldStartsOnALeaseThatIsAboutToRunOut(t *testing.T) {
+	for name, lock := range map[string]func(Process) *Mutex{
+		"mutex":  func(p Process) *Mutex { return p.Mutex("n") },
+		"reader": func(p Process) *Mutex { return p.RWMutex("n").Reader() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			InFakeTime(t, func(w *World) {
+				p := w.Process(WithLinger(time.Minute))
+				time.Sleep(2 * time.Minute)
+				w.OK(mustHold(w)(lock(p).Acquire(ctx)).Release())
+				p.Link.Refuse()
+				time.Sleep(25480 * time.Millisecond)
+				time.AfterFunc(time.Second, p.Link.Heal)
+				w.OK(lock(p).Do(ctx, func(context.Context) error { time.Sleep(20 * time.Millisecond); return nil }))
+			})
+		})
+	}
+}
+
+func TestABorrowerIsNotLimitedByItsLendersLingering(t *testing.T) {
+	for name, lock := range map[string]func(Process) *Mutex{
+		"mutex":  func(p Process) *Mutex { return p.Mutex("n") },
+		"reader": func(p Process) *Mutex { return p.RWMutex("n").Reader() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			InFakeTime(t, func(w *World) {
+				p, far, must := w.Process(WithLinger(15*time.Second)), w.Process(), mustHold(w)
+				time.Sleep(time.Minute)
+				w.OK(must(lock(p).Acquire(ctx)).Release())
+				time.Sleep(12 * time.Second)
+				h := must(lock(p).Acquire(ctx))
+				ticket, err := p.Export(h.Share(ctx))
+				w.OK(err)
+				b := must(lock(far).TryAcquire(far.Import(ctx, ticket)))
+				Equal(w, b.Fence(), h.Fence())
+				time.Sleep(time.Minute)
+				w.OK(b.Release())
+				w.OK(h.Release())
+			})
+		})
+	}
 }

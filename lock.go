@@ -31,6 +31,9 @@ func (m *Mutex) lock(ctx context.Context, caller int64, p patience) (*hold, erro
 		waiting, cancel = within(ctx, m.cfg.maxWait)
 		defer cancel()
 	}
+	if p == tryOnce && m.client.watchdog.lingers.Load() {
+		lockSet{c}.awaitOwnReleases(ctx)
+	}
 	err := c.complete(waiting)
 	if c.report(ctx, start, err); err != nil {
 		return nil, err
@@ -220,8 +223,10 @@ func (m *Mutex) failure(ctx context.Context, reason *waitReason, err error) erro
 // goroutine before it left, or one from Redis.
 func (m *Mutex) contend(ctx context.Context, h *hold, p patience) error {
 	h.cfg = m.cfg
-	if h.lease == nil && ctx.Err() == nil {
-		h.lease = h.lock.takeLingering()
+	if h.lease == nil {
+		if h.lease = h.lock.takeLingering(); h.lease != nil && ctx.Err() != nil {
+			h.lease.abandon() // the next goroutine may get h's place in line, and would wait for it
+		}
 	}
 	if left := h.lease; left != nil {
 		if fence, ok := left.passOn(m.cfg, m.seat); ok {

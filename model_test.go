@@ -90,8 +90,8 @@ func compare(w *World, seed uint64, weights []int64, acquire acquireFunc, enter,
 }
 
 // eachLayout runs test with all callers in one process, in several, and each in its own.
+// It keeps a core busy, which would upset parallel tests that have short leases.
 func eachLayout(t *testing.T, layouts []int, test func(w *World, seed uint64, of func(caller int) Process)) {
-	t.Parallel()
 	for _, count := range layouts {
 		t.Run(fmt.Sprint(count, " processes"), func(t *testing.T) {
 			InFakeTime(t, func(w *World) {

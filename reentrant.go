@@ -40,6 +40,8 @@ type owners struct {
 
 	mu    sync.Mutex
 	locks map[string]*localLock // only those that are in use
+	// leaving has, by key, the leases whose release is under way with no unlock waiting for it; see linger.go.
+	leaving map[string][]*ownedLease
 	// busy counts the outermost holds, and the goroutines that are asking Redis for one.
 	busy int
 	idle chan struct{} // if set, closed when busy comes to 0

@@ -4,7 +4,7 @@
 -- Arguments
 --   owner   the owner id of the new lease
 --   expiry  ms that the lock lasts
---   detail  '' to stay out of the line, or "ttl sent hears many". sent is the caller's
+--   detail  '' or "many" to stay out of the line, or "ttl sent hears many". sent is the caller's
 --           send time, which a hand-over echoes; 0 asks for a bare wake-up.
 --           hears is 'listens', or 'polls' if this server will not show its subscription.
 --           many is 1 if other goroutines are likely to want the lease next.

@@ -39,6 +39,7 @@ func TestMain(m *testing.M) {
 	if output, err := exec.Command("go", "build", "-o", binary, ".").CombinedOutput(); err != nil {
 		log.Fatalf("%v\n%s", err, output)
 	}
+	redistest.AwaitQuiet()
 	logging.Disable()                   // go-redis reports each dial to a server that a test has killed
 	_ = flag.Set("test.parallel", "64") // the tests mostly wait
 	// After many failed dials go-redis probes the server, and notices a Close only a second later.

@@ -315,9 +315,11 @@ func (l *Lease) SetCount(now Instant, count int, changed bool) {
 	}
 }
 
-// InTurn reports whether a new hold may start on the lease without asking Redis.
+// InTurn reports whether a new hold may start on the lease without asking Redis. One
+// that has lingered through failing renewals may not, since it would be lost at once.
 func (l *Lease) InTurn(now Instant) bool {
-	return l.IsHeld(now) && now-l.granted < max(Turn, l.linger) && l.minHold == 0 && !l.closed
+	return l.IsHeld(now) && now-l.granted < max(Turn, l.linger) && l.minHold == 0 && !l.closed &&
+		(l.linger == 0 || l.deadline-now >= l.notice)
 }
 
 // CanPassOn reports whether that hold may be a writer's, which needs a fencing token of its own.
@@ -353,7 +355,11 @@ func (l *Lease) Linger(now Instant) {
 
 // Reuse ends the lingering, if any, for a reader or a permit. It reports whether the lease is Held.
 func (l *Lease) Reuse(now Instant) bool {
-	if l.IsHeld(now) && l.idle {
+	switch {
+	case !l.IsHeld(now) || !l.idle:
+	case l.deadline-now < l.notice: // its renewals fail
+		l.Release(now)
+	default:
 		l.idle, l.limit = false, 0
 	}
 	return l.state == Held

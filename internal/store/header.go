@@ -19,10 +19,10 @@ import (
 
 const none = "-"
 
-// header is ARGV[2] of lua/lib/server.lua, without its losses. checksInfo says whether the script is to call INFO.
-func (r *request) header(checksInfo bool) string {
+// header is ARGV[2] of lua/lib/server.lua, without its losses.
+func (r *request) header() string {
 	b := append(make([]byte, 0, 192),
-		digit(r.lacks[server.ScriptTime]), digit(!checksInfo), digit(r.lacks[server.RandomField]),
+		digit(r.lacks[server.ScriptTime]), digit(r.Source != server.InScripts), digit(r.lacks[server.RandomField]),
 		digit(r.lacks[server.Copy]), digit(r.lacks[server.PubSub]), ' ', digit(r.replicated), digit(r.recheck), digit(r.closed), ' ')
 	b = append(append(b, cmp.Or(r.History, none)...), ' ')
 	if r.Followers < 0 {
@@ -63,39 +63,6 @@ func (ns *nodes) noteMarksLocked(r *request) {
 	for _, c := range r.calls {
 		if c.mark > ns.marks[c.ledger] {
 			remember(ns.marks, c.ledger, c.mark)
-		}
-	}
-}
-
-// canCheckOnce reports whether r's last call can check the server for all. On a Cluster each
-// slot has its own call, and all run on one connection to one node, so what INFO shows after them was
-// true for each. The node must have answered a moment ago. It cannot have restarted or been promoted
-// since, and so no call that is going to be void writes over a lock that its holder wants to put back.
-func (r *request) canCheckOnce() bool {
-	last := r.calls[len(r.calls)-1]
-	return len(r.calls) > 2 && last.extendsLocks() && r.primary != nil && r.redirect == "" && r.known != nil &&
-		r.Source == server.InScripts && r.History != "" && !r.MayLoseLedgers() && r.plan.Sent-r.heard < time.Second
-}
-
-func (c *call) extendsLocks() bool {
-	return c.kind != Check && (c.ops[0].Kind == Acquire || c.ops[0].Kind == Renew && !c.ops[0].Unlocks)
-}
-
-func (r *request) reliesOnLastCall(c *call) bool {
-	return r.checksOnce && c.extendsLocks() && c != r.calls[len(r.calls)-1]
-}
-
-// checkLastCall voids what the other calls did, unless that one found the server as believed.
-func (r *request) checkLastCall() {
-	if !r.checksOnce || len(r.calls[len(r.calls)-1].cmd.Val()) > 0 {
-		return
-	}
-	r.checked = false
-	for _, c := range r.calls {
-		if r.reliesOnLastCall(c) && c.cmd.Err() == nil {
-			for _, op := range c.ops {
-				op.void(errStale)
-			}
 		}
 	}
 }

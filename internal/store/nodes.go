@@ -82,7 +82,6 @@ type assumptions struct {
 	*server.Facts
 	known *primary // nil until the node has been surveyed
 	met   Instant
-	heard Instant
 	plan  server.Plan
 
 	parent     string
@@ -114,7 +113,7 @@ func (ns *nodes) assume(t sendMode, ops []*Op, now Instant) (b assumptions, curr
 	p := n.primary
 	record, stored := p.Record(), p.stored[t.prefix]
 	b = assumptions{
-		Facts: p.Facts(), known: p, met: n.met, heard: n.heard, plan: p.Plan(t.acks, t.class == probes, now), lacks: lacks,
+		Facts: p.Facts(), known: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now), lacks: lacks,
 		stamp: stored.held, replicated: p.Replicas() > 0, parent: record.Parent, opens: p.Opens(now),
 		recheck: (t.class >= checks || now-p.policyChecked > policyCheckEvery) && p.Facts().Policy != server.UnknownPolicy,
 	}

@@ -27,7 +27,6 @@ type request struct {
 	releases   bool
 	wait       *redis.IntCmd
 	patient    bool    // it waits for as long as any request does
-	checksOnce bool    // only the last of its grants and renewals checks the server; see header.go
 	claims     []claim // where scripts cannot check the assumptions
 
 	// From the replies.
@@ -92,12 +91,8 @@ func (s *Store) newRequest(conn *connection, b assumptions, ops []*Op) *request 
 	r.group(ops)
 	var loaded [kinds]bool
 	r.claims = r.claimsToCheck(s.ctx)
-	header := r.header(r.Source == server.InScripts)
+	header := r.header()
 	policy, sharedHeader := any(r.Policy), any(header)
-	var uncheckedHeader any
-	if r.checksOnce = r.canCheckOnce(); r.checksOnce {
-		uncheckedHeader = r.header(false)
-	}
 	for _, c := range r.calls {
 		locks := c.ops
 		if c.kind == Check {
@@ -120,8 +115,6 @@ func (s *Store) newRequest(conn *connection, b assumptions, ops []*Op) *request 
 		ownHeader := sharedHeader
 		if r.known != nil && r.MayLoseLedgers() {
 			ownHeader = header + r.losses(c, &s.nodes)
-		} else if r.reliesOnLastCall(c) {
-			ownHeader = uncheckedHeader
 		}
 		args = append(args, policy, ownHeader, c.ms, r.detail(&c.shape))
 		for _, op := range locks {
@@ -201,6 +194,8 @@ func (r *request) shapeOf(op *Op) shape {
 		if r.plan.Replicas == 0 && op.Keep == 0 {
 			sh.sent = r.plan.Sent
 		}
+	} else if sh.kind == Acquire {
+		sh.manyFences = op.ManyFences
 	}
 	return sh
 }
@@ -217,6 +212,8 @@ func (r *request) detail(sh *shape) string {
 		return sh.action + " " + string(appendInts(make([]byte, 0, 32), sh.ttl, int64(sh.sent))) + hears
 	case sh.ttl != 0:
 		return string(append(append(appendInts(make([]byte, 0, 64), sh.ttl, int64(sh.sent)), hears...), ' ', digit(sh.manyFences)))
+	case sh.manyFences:
+		return "1"
 	case sh.action != "":
 		return sh.action
 	case sh.lastFence != 0:

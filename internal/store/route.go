@@ -166,7 +166,6 @@ func (s *Store) roundTrip(t sendMode, ops []*Op) (*request, error) {
 		err = cmp.Or(err, c.cmd.Err())
 	}
 	r.checkClaims()
-	r.checkLastCall()
 	s.conclude(r)
 	return r, err
 }

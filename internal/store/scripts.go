@@ -22,7 +22,7 @@ var scriptFiles = [kinds]string{
 	Renew:        onLocks + "lib/restore renew reenter hold",
 	Release:      "release_plain " + onLine + "lib/restore renew reenter release unlock",
 	Ticket:       onLine + "lib/contend lib/heard lib/restore renew reenter release lib/group lib/members borrow resume ticket",
-	Shared:       onSeats + "lib/contend lib/restore share shared",
+	Shared:       "share_plain " + onSeats + "lib/contend lib/restore share shared",
 	SharedTicket: onSeats + "lib/contend lib/restore share lib/group lib/seat_members borrow shared_ticket",
 	Revoke:       onSeats + "lib/group revoke",
 	Inspect:      "lib/base lib/clock lib/batch lib/group lib/seat inspect",

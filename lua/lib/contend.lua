@@ -32,7 +32,7 @@ local function contend(key, owner, expiry, detail, left)
     expire(key, owner, members and int(math.max(left, tonumber(expiry))) or expiry)
     return {DONE, fence, since}
   end
-  if detail ~= '' and holder ~= owner then
+  if #detail > 1 and holder ~= owner then
     joinLine(key, '', owner, detail)
     if count == '0' and not spare then spareLine(key, left) end
   end
