@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -333,5 +334,23 @@ func TestAWriterThatCannotSubscribeKeepsItsPlaceAheadOfReaders(t *testing.T) {
 			afterATurn()
 		}
 		w.OK(errors.Join(h.Release(), writer.await(w).Release()))
+	})
+}
+
+func TestSeatsThatExpireSoonerThanOthersInTheirRingGoFirst(t *testing.T) {
+	Everywhere(t, func(w *World) {
+		p := w.Process()
+		s := p.Semaphore("n", 3, WithMinHold(time.Hour))
+		var holds []*Hold
+		for range 3 {
+			holds = append(holds, permits(w, ctx, s, 1))
+			afterATurn()
+		}
+		for _, i := range []int{2, 0, 1} {
+			w.OK(holds[i].Release())
+		}
+		kept := inspect(w, p).Holders()
+		Equal(w, len(kept), 3)
+		w.That(slices.IsSortedFunc(kept, func(a, b HolderInfo) int { return cmp.Compare(a.LeaseLeft, b.LeaseLeft) }), "got %+v", kept)
 	})
 }

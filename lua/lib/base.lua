@@ -6,7 +6,8 @@
 -- before it and the names that it offers, and assigns only to its own variables.
 --
 -- miniredis miscompiles `x = a == b and not c and not d` for a local x that
--- exists already. Use an if, or a new local.
+-- exists already. Use an if, or a new local. It also assigns several locals from left
+-- to right, so that `a, b = c, a` gives b the new a. Write `b, a = a, c`.
 --
 -- Defines: call try find format match unpack int PLACE_MS READONLY
 

@@ -37,7 +37,7 @@ do
       local text, earlier = unpack(call('HMGET', key, before, 'prev:' .. before))
       if expiryOf(text) <= seat.expires then break end
       -- Rather than search a long ring, keep it in order by letting this seat last a little longer.
-      if steps == 64 then seat.expires = expiryOf(text) else before, after = earlier, before end
+      if steps == 64 then seat.expires = expiryOf(text) else after, before = before, earlier end
     end
     storeSeat(lock, seat, 'next:' .. before, field, 'prev:' .. field, before, 'next:' .. field, after, 'prev:' .. after, field)
     for _, known in ipairs(lock.rings) do
