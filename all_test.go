@@ -37,12 +37,12 @@ func TestABorrowersDoAllDoesNotWaitOutOfOrder(t *testing.T) {
 		w.OK(DoAll(w.Patiently(), both, func(held context.Context) error {
 			shared := a.Share(b.Share(held))
 			var inOrder <-chan error
-			<-Visit(shared, b, func(inside context.Context) {
+			w.OK(<-Visit(shared, b, func(inside context.Context) {
 				inOrder = Async(func() error { return DoAll(shared, both, noWork) })
 				synctest.Wait()
 				err := DoAll(inside, both, noWork)
 				w.That(errors.Is(err, ErrBusy) && inside.Err() == nil, "got %v", err)
-			})
+			}))
 			return <-inOrder
 		}))
 	})

@@ -82,7 +82,7 @@ func TestShortReadersThatOverlapStayWithinTheirLimit(t *testing.T) {
 func TestEachReaderHasItsOwnBackOff(t *testing.T) {
 	InFakeTime(t, func(w *World) {
 		p, q := w.Process(), w.Process()
-		defer mustHold(w)(q.Mutex("n").Acquire(ctx)).Release()
+		mustHold(w)(q.Mutex("n").Acquire(ctx))
 		rw := p.RWMutex("n", WithBackOff(func() backoff.BackOff {
 			return backoff.WithMaxRetries(backoff.NewConstantBackOff(500*time.Millisecond), 3)
 		}))

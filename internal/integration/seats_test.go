@@ -279,7 +279,7 @@ func TestBorrowersThatAreKilledInLineLeaveNothingInABusySemaphore(t *testing.T) 
 			waiter := startAcquire(func() (*Hold, error) { return killed.Semaphore("n", 2).Acquire(killed.Import(ctx, ticket), 1) })
 			time.Sleep(100 * time.Millisecond)
 			w.OK(killed.Crash())
-			<-waiter.done
+			w.Is(<-waiter.done, ErrClosed)
 			w.OK(b.Release())
 			w.OK(h.Release())
 		}
@@ -316,7 +316,7 @@ func TestEvictionsDoNotProlongTheSeatsThatSomebodyWaitsFor(t *testing.T) {
 			w.That(left < DefaultTTL+time.Second, "it lasts for %v", left)
 			w.Admin.Del(ctx, "remutex:n")
 			giveUp()
-			<-waiter.done
+			w.Is(<-waiter.done, context.Canceled)
 		}
 	}, "--maxmemory-policy", "volatile-lru")
 }

@@ -185,16 +185,17 @@ func (r *request) shapeOf(op *Op) shape {
 	case op.Kind == Release:
 		sh.lastFence = r.lastFenceIfSurvived(op)
 	}
-	if op.Kind == Release {
+	switch {
+	case op.Kind == Release:
 		sh.ms = millis(op.Keep)
-	} else if op.Kind == Acquire && op.Queue && sh.kind != Ticket {
+	case op.Kind == Acquire && op.Queue && sh.kind != Ticket:
 		sh.ttl, sh.manyFences = millis(op.TTL), op.ManyFences
 		// A message cannot prove that replicas have a grant, and a hand-over does
 		// not start a minimum hold. Without sent, it only wakes the waiter.
 		if r.plan.Replicas == 0 && op.Keep == 0 {
 			sh.sent = r.plan.Sent
 		}
-	} else if sh.kind == Acquire {
+	case sh.kind == Acquire:
 		sh.manyFences = op.ManyFences
 	}
 	return sh
