@@ -46,6 +46,7 @@ type acquisition struct {
 	liveLease
 	reason  *waitReason
 	inLine  bool // false for a single try
+	patient bool // a try that waits for Redis for as long as it takes, although not for another holder
 	crowded bool // its goroutine had to queue, so others are likely to follow
 
 	// Guarded by mu.
@@ -90,7 +91,7 @@ func (a *acquisition) await(ctx context.Context, p patience, mayFinish bool) (fe
 			a.stopListening()
 			return fence, nil
 		case !a.inLine && closed.waitsOut(ctx, refusal, a.now()):
-		case !a.inLine || store.IsPermanent(refusal) || errors.Is(refusal, errVoidTicket):
+		case !a.inLine && (!a.patient || !errors.Is(refusal, ErrUnavailable)), store.IsPermanent(refusal), errors.Is(refusal, errVoidTicket):
 			return 0, refusal
 		case !pauses.next(a.now()):
 			return 0, fmt.Errorf("%w, and the backoff policy has stopped", refusal)
@@ -151,13 +152,22 @@ func (a *acquisition) joinLocked(ctx context.Context, now instant) (fence int64,
 	return a.rule.Record().Fence, nil, ctx.Err()
 }
 
-// askIfNew sends the first request without waiting for its answer.
+// askIfNew sends a try's first request without waiting for its answer, and makes the try patient. One that
+// gave up in a stall could win the lock for nobody afterwards, and keep its caller's next attempt out for a TTL.
 func (a *acquisition) askIfNew() {
 	now := a.lock()
 	defer a.mu.Unlock()
 	if a.askAt == 0 && a.state == lease.Wanted && !a.rule.Closed() {
+		a.patient = true
 		a.askLocked(now)
 	}
+}
+
+// isDecided reports whether await would return at once, with the lease or because the lock is busy.
+func (a *acquisition) isDecided() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.state != lease.Wanted || a.offer.Length != 0 || errors.Is(a.refusal, ErrBusy)
 }
 
 // awaitFirstAnswer returns when a has the lock or a place in its line, or that takes too long.
@@ -171,7 +181,7 @@ func (a *acquisition) awaitFirstAnswer(ctx context.Context) {
 
 func (a *acquisition) askLocked(now instant) {
 	a.askAt = now + askEvery
-	if a.reason.ask(now); !a.inLine {
+	if a.reason.ask(now); !a.inLine && !a.patient {
 		a.asked = cmp.Or(a.asked, now)
 	}
 	if a.unsent.Load() == 0 {

@@ -76,7 +76,9 @@ func (s lockSet) take(ctx context.Context) error {
 	var limit time.Duration
 	for _, c := range s {
 		cfg := c.mutex.cfg
-		start, limit = cmp.Or(start, cfg.observedNow()), min(cmp.Or(limit, cfg.maxWait), cmp.Or(cfg.maxWait, limit))
+		if start = cmp.Or(start, cfg.observedNow()); cfg.maxWait != 0 && (limit == 0 || cfg.maxWait < limit) {
+			limit = cfg.maxWait
+		}
 	}
 	waiting, cancel := within(ctx, limit)
 	defer cancel()
@@ -168,7 +170,17 @@ func (s lockSet) try(ctx context.Context) (taken int, err error) {
 		}
 	})
 	for ; taken < len(s); taken++ {
-		if err = s[taken].complete(ctx); err != nil {
+		c := &s[taken]
+		if c.isPutOff {
+			*c = c.mutex.claim(ctx, c.caller, tryOnce)
+			c.ask()
+		}
+		if c.asked && !c.hold.lease.isDecided() {
+			if c.hold.lease.awaitFirstAnswer(ctx); !c.hold.lease.isDecided() {
+				s[taken+1:].putOff(ctx)
+			}
+		}
+		if err = c.complete(ctx); err != nil {
 			break
 		}
 	}
@@ -178,6 +190,9 @@ func (s lockSet) try(ctx context.Context) (taken int, err error) {
 		defer cancel()
 		var surplus lockSet
 		for i := taken + 1; i < len(s); i++ {
+			if s[i].isPutOff {
+				continue
+			}
 			if later := s[i].complete(briefly); later == nil {
 				surplus = append(surplus, s[i])
 			} else if errors.Is(later, ErrInvalid) {
@@ -187,6 +202,19 @@ func (s lockSet) try(ctx context.Context) (taken int, err error) {
 		_ = surplus.unlock(true)
 	}
 	return taken, err
+}
+
+// putOff gives back the locks that have been granted, while an earlier one's node is silent or closed.
+func (s lockSet) putOff(ctx context.Context) {
+	var granted lockSet
+	for i := range s {
+		if c := &s[i]; c.asked && c.hold.lease.isDecided() {
+			if c.isPutOff = true; c.complete(ctx) == nil {
+				granted = append(granted, *c)
+			}
+		}
+	}
+	_ = granted.unlock(true)
 }
 
 func (s lockSet) anyLost() bool {
@@ -201,8 +229,8 @@ func (s lockSet) unlock(unused bool) (err error) {
 	unlocks := make([]unlocking, len(s))
 	s[0].mutex.client.store.Together(func() {
 		for i, c := range s {
-			if h := c.hold; unused && c.arrival != entered && h.outermost == h && h.cover == nil {
-				h.lease.forgo()
+			if unused && c.gotLease() {
+				c.hold.lease.forgo()
 			}
 			unlocks[i] = c.mutex.startUnlock(c.hold)
 		}

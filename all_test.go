@@ -8,6 +8,7 @@ import (
 	"time"
 
 	. "github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/store"
 	. "github.com/remutex/remutex/internal/testworld"
 )
 
@@ -82,5 +83,23 @@ func TestShutdownRefusesADoAllThatStillWaits(t *testing.T) {
 		w.OK(p.Shutdown(w.Patiently()))
 		w.Is(<-done, ErrClosed)
 		Equal(w, w.Exists("a"), false)
+	})
+}
+
+// A request that is given up may run when the stall ends, and take the lock for nobody.
+func TestDoAllGivesUpNoRequestInAStall(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		locks := []*Mutex{p.Mutex("a"), p.RWMutex("b").Reader(), p.Mutex("c")}
+		w.OK(DoAll(ctx, locks, noWork))
+		p.Link.Forget()
+		p.Link.Silence()
+		time.AfterFunc(12*time.Second, p.Link.Heal)
+		began := time.Now()
+		w.OK(DoAll(ctx, locks, func(context.Context) error {
+			Equal(w, len(p.Link.Sent(store.Release)), 0)
+			return nil
+		}))
+		w.That(time.Since(began) <= 13*time.Second, "it took %v", time.Since(began))
 	})
 }

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
-	"github.com/remutex/remutex/internal/ticket"
 )
 
 // This file has the steps of a lock, which all kinds of hold share.
@@ -39,96 +38,6 @@ func (m *Mutex) lock(ctx context.Context, caller int64, p patience) (*hold, erro
 		return nil, err
 	}
 	return c.hold, nil
-}
-
-// claim is one call's way to a lock.
-type claim struct {
-	mutex    *Mutex
-	caller   int64
-	patience patience
-	from     source
-	hold     *hold
-	arrival  arrival
-}
-
-// claim arrives at the lock, and does not block. complete must follow.
-func (m *Mutex) claim(ctx context.Context, caller int64, p patience) claim {
-	c := claim{mutex: m, caller: caller, patience: p, from: m.sourceIn(ctx, caller)}
-	c.arrive()
-	return c
-}
-
-func (c *claim) arrive() {
-	m, wait := c.mutex, c.patience != tryOnce
-	switch owners := &m.client.owners; {
-	case m.role == permitted:
-		c.hold, c.arrival = owners.arriveForPermits(m.key, &c.from, wait)
-	case c.upgradesByTicket():
-		c.hold, c.arrival = owners.arriveToRead(m.key, nobody, &c.from, m.cfg, wait)
-	case m.role == reading:
-		c.hold, c.arrival = owners.arriveToRead(m.key, c.caller, &c.from, m.cfg, wait)
-	default:
-		c.hold, c.arrival = owners.arrive(m.key, c.caller, &c.from, wait)
-	}
-}
-
-// upgradesByTicket reports a writer with a reader's ticket. Only by entering as a
-// reader can it find out whether that hold is over, or it would wait for its own lender.
-func (c *claim) upgradesByTicket() bool {
-	secret := c.from.secret
-	return c.mutex.role == writing && secret != "" && (secret[0] == ticket.Reader || secret[0] == ticket.Covered)
-}
-
-// ask sends the first request of a try now, where complete would send it.
-func (c *claim) ask() {
-	if c.arrival != contender && c.arrival != inParty || c.hold.lock.lingering.Load() != nil {
-		return
-	}
-	if h := c.hold; c.arrival == contender {
-		h.cfg = c.mutex.cfg
-		h.lease = c.mutex.client.owners.newLease(h, &h.lock.reason, c.mutex.seat, false)
-	}
-	c.hold.lease.askIfNew()
-}
-
-// complete waits until c.hold has the lock. If it fails, that has left the lock.
-func (c *claim) complete(ctx context.Context) error {
-	m := c.mutex
-	err := m.wait(ctx, c.hold, c.arrival, c.from, c.patience)
-	for err == errRerouted || err == errVoidTicket { //nolint:errorlint // never wrapped
-		if err == errVoidTicket { //nolint:errorlint // never wrapped
-			c.from.secret = ""
-			if err = m.awaitLoan(ctx, c.from.lender, c.patience); err != nil {
-				return err
-			}
-		}
-		c.arrive()
-		err = m.wait(ctx, c.hold, c.arrival, c.from, c.patience)
-	}
-	switch {
-	case err != nil:
-	case c.upgradesByTicket():
-		m.giveBack(ctx, c.hold)
-		return lockError(m.name(), errUpgrade)
-	case c.hold.role == covering:
-		cover := c.hold
-		c.hold = m.client.owners.readUnder(cover, c.caller)
-		m.giveBack(ctx, cover) // it lasts as long as its reader
-	}
-	return err
-}
-
-// wasHeld reports whether the caller held the lock before, or its lender does.
-func (c claim) wasHeld() bool {
-	lender := c.from.lender
-	return c.arrival == entered || c.from.secret != "" || lender != nil && c.mutex.client.owners.lends(lender)
-}
-
-// report tells the observer of the wait, unless there was none.
-func (c *claim) report(ctx context.Context, start time.Time, err error) {
-	if m := c.mutex; c.arrival != entered && m.cfg.observer != nil {
-		m.cfg.observe(ctx, Event{Kind: EventWait, Name: m.name(), Lock: m.role.kind(), Start: start, Err: err})
-	}
 }
 
 // admits returns why a call cannot even start.
@@ -275,33 +184,6 @@ func (m *Mutex) awaitLoan(ctx context.Context, lender *hold, p patience) error {
 	return nil
 }
 
-// awaitLostHolder keeps a caller with a ticket, who does not pass the gate, from entering
-// beside a goroutine of this process that has lost the lock and not unlocked it yet.
-func (m *Mutex) awaitLostHolder(ctx context.Context, p patience) (err error) {
-	for err == nil && m.isBehindLoss() && !m.client.isClosed() {
-		if p == tryOnce {
-			return ErrBusy
-		}
-		err = pause(ctx)
-	}
-	return err
-}
-
-func (m *Mutex) isBehindLoss() bool {
-	holder := m.client.owners.holderOf(m.key)
-	return holder != nil && holder.lease.checkLoss() != nil
-}
-
-// pause is for the rare waits that nothing signals the end of.
-func pause(ctx context.Context) error {
-	select {
-	case <-time.After(20 * time.Millisecond):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
 // await waits for h's lease. If that fails, h has left the lock.
 func (m *Mutex) await(ctx context.Context, h *hold, p patience) (err error) {
 	l, owners := h.lease, &m.client.owners
@@ -348,39 +230,6 @@ func (m *Mutex) begin(ctx context.Context, h *hold, p patience) error {
 		_ = h.lease.update(ctx, h) // so that Inspect shows the note; renewals repeat it, and a loss ends the contexts
 	}
 	return nil
-}
-
-// outwaitLostHolder is for a reader that has been granted the lock while a writer of this
-// process has lost it and not unlocked yet, or the reverse. Other processes need not wait for that.
-func (m *Mutex) outwaitLostHolder(ctx context.Context, h *hold, p patience) error {
-	if h.role == reading {
-		m.abandon(h)
-		return errRerouted // to the gate, which the writer has
-	}
-	if !h.aside { // a ticket may not work twice
-		h.lease.forgo()
-		h.lease.abandon()
-	}
-	var err error
-	for err == nil && m.client.owners.hasReaders(h.lock) {
-		switch {
-		case p == tryOnce:
-			err = ErrBusy
-		case m.client.watchdog.draining.Load() && !m.mayFinish(ctx):
-			err = lockError(m.name(), ErrClosed)
-		case pause(ctx) != nil:
-			err = lockError(m.name(), fmt.Errorf("%w: %w", errBehindLoss, ctx.Err()))
-		}
-	}
-	switch {
-	case err != nil:
-		m.abandon(h)
-		return err
-	case h.aside:
-		return m.begin(ctx, h, p)
-	}
-	h.lease = nil
-	return m.contend(ctx, h, p)
 }
 
 // reenter completes a lock that h has got without a new lease: as its holder, or as a borrower.

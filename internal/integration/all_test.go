@@ -239,3 +239,25 @@ func TestDoAllTakesTwoRoundTripsToEachNode(t *testing.T) {
 		})
 	})
 }
+
+func TestDoAllKeepsNoLaterLockWhileItWaitsForAFrozenNode(t *testing.T) {
+	onCluster(t, redistest.StartCluster, func(w *World, group *redistest.Group) {
+		p, rival := w.On(clusterClient(w, group)), w.On(clusterClient(w, group))
+		_, frozen, _ := group.Shard("remutex:a")
+		later, running := "", frozen
+		for running == frozen {
+			later += "b"
+			_, running, _ = group.Shard("remutex:" + later)
+		}
+		locks := []*Mutex{p.Mutex("a"), p.Mutex(later)}
+		w.OK(DoAll(w.Patiently(), locks, idle))
+		w.Free(rival.Mutex(later))
+		expiriesSet := func() string { return running.Info("commandstats", "cmdstat_pexpire") }
+		before := expiriesSet()
+		w.OK(frozen.Freeze())
+		done := Async(func() error { return DoAll(w.Patiently(), locks, idle) })
+		w.Eventually("the later lock to be taken", func() bool { return expiriesSet() != before })
+		err := <-Visit(w.Within(2*time.Second), rival.Mutex(later), nil)
+		w.OK(errors.Join(err, frozen.Thaw(), <-done))
+	})
+}
