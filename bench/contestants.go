@@ -72,34 +72,8 @@ func plainLock(_ context.Context, mu *remutex.Mutex, inside func()) error {
 	return nil
 }
 
-func lockContext(ctx context.Context, mu *remutex.Mutex, inside func()) error {
-	if err := mu.LockContext(ctx); err != nil {
-		return err
-	}
-	inside()
-	return mu.UnlockContext(ctx)
-}
-
 func do(ctx context.Context, mu *remutex.Mutex, inside func()) error {
 	return mu.Do(ctx, runInside(inside))
-}
-
-func tryLock(_ context.Context, mu *remutex.Mutex, inside func()) error {
-	if !mu.TryLock() {
-		return errors.New("a new name was busy")
-	}
-	defer mu.Unlock()
-	inside()
-	return nil
-}
-
-func acquire(ctx context.Context, mu *remutex.Mutex, inside func()) error {
-	h, err := mu.Acquire(ctx)
-	if err != nil {
-		return err
-	}
-	inside()
-	return h.Release()
 }
 
 func nested(ctx context.Context, mu *remutex.Mutex, inside func()) error {

@@ -54,8 +54,9 @@ type event struct {
 	Side   side  `json:",omitempty"`
 	Weight int64 `json:",omitempty"` // how many permits
 	// Seat tells apart readers or permits, which may have the same token. A borrower has its lender's.
-	Seat string `json:",omitempty"`
-	Via  string `json:",omitempty"` // a way to enter that is counted on its own
+	Seat  string `json:",omitempty"`
+	Owner string `json:",omitempty"` // of a Hold that is exported
+	Via   string `json:",omitempty"` // a way to enter that is counted on its own
 }
 
 // now is a clock that all processes of this machine share.

@@ -68,8 +68,9 @@ func (w *worker) acquire(ctx context.Context, random *rand.Rand, offer event) er
 		time.Sleep(10 * time.Millisecond)
 		return unexpected(err, remutex.ErrBusy, remutex.ErrUnavailable, remutex.ErrLost)
 	}
-	// With any other token it is checked as a holder of its own, whose lender must have left.
-	if entry = w.granted(entry, h.Fence()); entry.Fence == offer.Fence {
+	// With any other token it is checked as a holder of its own, whose lender must have left. So is one
+	// with another owner id: permits that were granted together share a token, and one may have lingered.
+	if entry = w.granted(entry, h.Fence()); entry.Fence == offer.Fence && (offer.Owner == "" || offer.Owner == h.Owner()) {
 		entry.Seat, entry.Loan = offer.Seat, offer.Loan+w.newName()+"/"
 	}
 	return w.use(random, h, entry)
@@ -103,7 +104,9 @@ func (w *worker) use(random *rand.Rand, h *remutex.Hold, entry event) error {
 	err := w.hold(h.Context(context.Background()), entry, length, func(held context.Context) error {
 		switch {
 		case lends:
-			return w.export(h.Share(held), random, entry)
+			lender := entry
+			lender.Owner = h.Owner()
+			return w.export(h.Share(held), random, lender)
 		case entry.Side == permitted && random.IntN(4) == 0: // visit does this for the other sides
 			return lend(h.Share(held), w.locker(entry), entry.Side)
 		}
