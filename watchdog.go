@@ -18,9 +18,6 @@ import (
 // what to send and when, and this file sends it and reports the answers. It knows
 // nothing of goroutines and their holds.
 
-// answerWait is how long an unlock or a nested lock waits for Redis.
-const answerWait = time.Second
-
 // instant is a time on the monotonic clock of [store.Store.Now]. Zero is none.
 type instant = lease.Instant
 
@@ -319,28 +316,6 @@ func (l *liveLease) startUpdateLocked(now instant, holds holdState) {
 	l.advanceLocked(now)
 }
 
-func (l *liveLease) awaitUpdateAndUnlock(ctx context.Context, now instant) error {
-	seq := l.rule.Record().Seq
-	return l.awaitAndUnlock(ctx, now, "updating the hold", func() bool { return l.state != lease.Held || l.rule.WrittenSeq() >= seq })
-}
-
-// awaitUpdate waits for the answer to startUpdate until ctx ends, or the lease does.
-func (l *liveLease) awaitUpdate(ctx context.Context) error {
-	now := l.lock()
-	defer l.mu.Unlock()
-	for seq := l.rule.Record().Seq; l.lossLocked(now) == nil && l.state == lease.Held && l.rule.WrittenSeq() < seq; now = l.now() {
-		if ctx.Err() != nil {
-			why := errNoAnswer
-			if fault := l.rule.Fault(); fault != nil {
-				why = publicError(fault)
-			}
-			return lockError(l.cfg.nameOf(l.key), fmt.Errorf("%w: %w", why, context.Cause(ctx)))
-		}
-		l.alarm.Sleep(ctx, &l.mu, now+answerWait)
-	}
-	return l.loss
-}
-
 // keepAfterRelease has the release leave the lock taken for d, for whoever has the secret.
 func (l *liveLease) keepAfterRelease(secret string, d time.Duration) {
 	now := l.lock()
@@ -351,19 +326,6 @@ func (l *liveLease) keepAfterRelease(secret string, d time.Duration) {
 	}
 }
 
-// confirmDetached follows an awaitRelease that has reported nothing.
-func (l *liveLease) confirmDetached(ctx context.Context) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	switch name := l.cfg.nameOf(l.key); {
-	case l.unowned: // which an earlier try cannot explain: that would have left the lock this lease's
-		return lockError(name, fmt.Errorf("%w: %w", ErrLost, store.ErrNotOwner))
-	case ctx.Err() != nil && (l.state != lease.Released || l.rule.Fault() != nil):
-		return lockError(name, fmt.Errorf("%w: %w", errNoAnswer, ctx.Err()))
-	}
-	return nil
-}
-
 // release starts to give up the lease.
 func (l *liveLease) release() {
 	now := l.lock()
@@ -372,41 +334,4 @@ func (l *liveLease) release() {
 		l.rule.Release(now)
 	}
 	l.advanceAndUnlock(now)
-}
-
-// awaitRelease waits a while for Redis to confirm what release started.
-func (l *liveLease) awaitRelease(ctx context.Context) error {
-	return l.awaitAndUnlock(ctx, l.lock(), "releasing", func() bool { return l.state == lease.Released })
-}
-
-// awaitNothing ends an unlock that has sent no request.
-func (l *liveLease) awaitNothing() error {
-	now := l.lock()
-	if l.lossLocked(now) == nil {
-		l.mu.Unlock()
-		return nil
-	}
-	return l.awaitAndUnlock(context.Background(), now, "", func() bool { return true })
-}
-
-// awaitAndUnlock waits for done, for answerWait at most, and unlocks mu. It
-// returns the loss if there was one, and ErrUnavailable if Redis did not answer.
-func (l *liveLease) awaitAndUnlock(ctx context.Context, now instant, action string, done func() bool) error {
-	for limit := now + answerWait; !done() && ctx.Err() == nil && now < limit; now = l.now() {
-		l.alarm.Sleep(ctx, &l.mu, limit)
-	}
-	cfg, kind, loss, fault := l.cfg, kindOf(l.extra), l.lossLocked(now), l.rule.Fault()
-	answered := done() && (l.state != lease.Released || fault == nil)
-	l.mu.Unlock()
-	switch {
-	case loss != nil:
-		l.logLoss(cfg, kind, loss) // the caller may be about to panic
-		return loss
-	case answered || ctx.Err() != nil:
-		return nil
-	case fault == nil:
-		fault = fmt.Errorf("no answer within %v", answerWait)
-		l.dog.faults.note(cfg, action, cfg.nameOf(l.key), fault)
-	}
-	return lockError(cfg.nameOf(l.key), fmt.Errorf("%w: %w", ErrUnavailable, fault))
 }

@@ -87,9 +87,7 @@ func TestSeatsOutliveTheEvictionOfTheirLedger(t *testing.T) {
 
 func TestSeatsOutliveAPlannedFailover(t *testing.T) {
 	slow(t)
-	each(t, map[string]redistest.Layout{
-		"Sentinel": watched, "Cluster": {Cluster: true, Replicas: 1, DownAfter: 5 * time.Second},
-	}, func(t *testing.T, layout redistest.Layout) {
+	each(t, plannedFailovers, func(t *testing.T, layout redistest.Layout) {
 		r := start(t, layout)
 		s := r.sit(func(int) {})
 		r.failOver(r.shard("n"))

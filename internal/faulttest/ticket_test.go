@@ -75,6 +75,8 @@ func (r *rig) outlive(l loan, closure time.Duration, opts ...remutex.Option) {
 	r.within(time.Second, func() { r.ok(errors.Join(<-waiters[0], <-waiters[1])) })
 }
 
+var plannedFailovers = map[string]redistest.Layout{"Sentinel": watched, "Cluster": {Cluster: true, Replicas: 1, DownAfter: 5 * time.Second}}
+
 var copies = map[string]int{"from before the lock": 0, "from before the Export": 1, "from before the borrower": 2}
 
 func TestALoanOutlivesARestart(t *testing.T) {
@@ -99,9 +101,7 @@ func TestALoanOutlivesTheEvictionOfItsLedger(t *testing.T) {
 
 func TestALoanOutlivesAPlannedFailover(t *testing.T) {
 	slow(t)
-	each(t, map[string]redistest.Layout{
-		"Sentinel": watched, "Cluster": {Cluster: true, Replicas: 1, DownAfter: 5 * time.Second},
-	}, func(t *testing.T, layout redistest.Layout) {
+	each(t, plannedFailovers, func(t *testing.T, layout redistest.Layout) {
 		r := start(t, layout)
 		l := r.lend(func(int) {})
 		r.failOver(r.shard("n"))
