@@ -35,6 +35,10 @@ const (
 	maxQueueTime = 5 * time.Second
 	// maxFlightOps bounds one request, which is a pipeline of script calls.
 	maxFlightOps = 1024
+	// Each slot in a request takes a call of its own, so a request for many can keep a busy
+	// server from answering for seconds. It would look lost, and its copies would bury the
+	// server. So a lane allows a request firstSlots, and then more or fewer as answers come.
+	firstSlots, fewestSlots = 32, 4
 	// workerIdle is about how long a goroutine waits for more work.
 	workerIdle = time.Second
 )
@@ -73,6 +77,7 @@ type lane struct {
 	queue    []*Op
 	firstOp  [1]*Op // spares a lane for one operation a slice of its own
 	flights  int
+	maxSlots int  // of one request
 	boarding bool // a worker is on its way to take the queue
 	departed Instant
 	looked   Instant // at the clock, which spares each operation doing so
@@ -105,7 +110,7 @@ func (s *Store) enqueue(key laneKey, op *Op) {
 	defer s.lanes.mu.Unlock()
 	l := s.lanes.byKey[key]
 	if l == nil {
-		l = &lane{laneKey: key}
+		l = &lane{laneKey: key, maxSlots: firstSlots}
 		l.queue = l.firstOp[:0]
 		s.lanes.byKey[key] = l
 		s.lanes.count[key.class]++
@@ -209,18 +214,22 @@ func (s *Store) serve(l *lane) {
 	defer s.lanes.mu.Unlock()
 	l.boarding = false
 	for len(l.queue) > 0 && !l.boarding && !l.gathered {
-		t, ops, overdue := l.departLocked(s.Now())
+		sent := s.Now()
+		overdue := l.takeOverdueLocked(sent)
+		ops, slots := l.takeLocked()
+		t := l.departLocked(sent, ops)
 		s.dispatchLocked(l)
 		s.lanes.mu.Unlock()
 		for _, op := range overdue {
 			s.finish(op, errBacklog)
 		}
 		answered := len(ops) > 0 && s.fly(t, ops)
+		took := s.Now() - sent
 		if len(ops) > 1 {
 			runtime.Gosched() // those just answered fill the next request
 		}
 		if s.lanes.mu.Lock(); answered {
-			l.silentAt = 0
+			l.landLocked(slots, took)
 		}
 	}
 	if l.flights--; l.flights == 0 && len(l.queue) == 0 {
@@ -229,16 +238,43 @@ func (s *Store) serve(l *lane) {
 	}
 }
 
-// departLocked takes the next request's operations from the queue, and those
-// that have waited too long. That bounds the queue however long an outage lasts.
-func (l *lane) departLocked(now Instant) (t sendMode, ops, overdue []*Op) {
-	late := 0
-	for late < len(l.queue) && (l.flights > maxHungFlights || l.queue[late].queued != 0 && now-l.queue[late].queued > maxQueueTime) {
-		late++
+// takeOverdueLocked takes the operations that have waited too long. That bounds the queue however long an outage lasts.
+func (l *lane) takeOverdueLocked(now Instant) (overdue []*Op) {
+	n := 0
+	for n < len(l.queue) && (l.flights > maxHungFlights || l.queue[n].queued != 0 && now-l.queue[n].queued > maxQueueTime) {
+		n++
 	}
-	end := min(len(l.queue), late+maxFlightOps)
-	overdue, ops, l.queue = l.queue[:late], l.queue[late:end:end], l.queue[end:]
+	overdue, l.queue = l.queue[:n], l.queue[n:]
+	return overdue
+}
 
+// takeLocked takes the next request's operations, and says how many slots they have at most.
+func (l *lane) takeLocked() (ops []*Op, slots int) {
+	n := 0
+	for ; n < min(len(l.queue), maxFlightOps); n++ {
+		if n == 0 || l.queue[n].slot != l.queue[n-1].slot {
+			if slots == l.maxSlots {
+				break
+			}
+			slots++
+		}
+	}
+	ops, l.queue = l.queue[:n:n], l.queue[n:]
+	return ops, slots
+}
+
+// landLocked follows the answer to a request for so many slots.
+func (l *lane) landLocked(slots int, took time.Duration) {
+	switch l.silentAt = 0; {
+	case took < silentAfter/2:
+		l.maxSlots = max(l.maxSlots, 2*slots)
+	case took > silentAfter:
+		l.maxSlots = max(fewestSlots, min(l.maxSlots, slots/2))
+	}
+}
+
+// departLocked returns the way in which ops are to be sent now.
+func (l *lane) departLocked(now Instant, ops []*Op) sendMode {
 	l.fresh, l.departed = l.silent(now) && !l.fresh, now
 	if l.silentAt == 0 {
 		if l.silentAt = now + silentAfter; l.class == probes {
@@ -249,10 +285,10 @@ func (l *lane) departLocked(now Instant) (t sendMode, ops, overdue []*Op) {
 		l.timer.Stop()
 		l.timer = nil
 	}
-	t = sendMode{laneKey: l.laneKey, fresh: l.fresh}
+	t := sendMode{laneKey: l.laneKey, fresh: l.fresh}
 	for _, op := range ops {
 		op.leave()
 		t.fresh, t.survey = t.fresh || op.fresh, t.survey || op.survey
 	}
-	return t, ops, overdue
+	return t
 }

@@ -78,6 +78,9 @@ func (s *Store) laneOf(op *Op) (laneKey, error) {
 	case op.Kind == Check:
 		key.class = checks
 	}
+	if s.cluster != nil || s.sharded.Load() {
+		op.slot = slotOf(op.Key)
+	}
 	switch {
 	case s.cluster != nil:
 		primary, err := s.cluster.MasterForKey(context.Background(), op.Key)

@@ -90,6 +90,7 @@ type Op struct {
 	probe, survey, describe, fresh bool
 
 	detours int
+	slot    uint16         // of its key, if that mattered when it was routed
 	voided  bool           // it has run and its result was discarded, so it must not be reported as never sent
 	mute    bool           // it ran where no message can follow
 	primary *redis.Client  // of its lane

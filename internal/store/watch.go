@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -42,6 +43,7 @@ type Watcher interface {
 type Watched struct {
 	lockName // one of them
 	id       ledgerID
+	unsent   atomic.Int32 // its checks that wait in a lane
 
 	// Guarded by watch.mu.
 	watchers map[Watcher]struct{}
@@ -142,9 +144,10 @@ func (s *Store) keepWatch() {
 func (s *Store) watchLedger(group *Watched, ledgers int) {
 	now := s.Now()
 	s.watch.mu.Lock()
-	// Behind a wrapper each slot has its own lane, so no lane bounds the checks that hang.
+	// A second check would only queue behind one that has not left. Behind a
+	// wrapper each slot has its own lane, so no lane bounds the checks that hang.
 	unchecked := now - group.checked
-	if group.asking && unchecked < maxQueueTime && s.hidesNodes() {
+	if group.unsent.Load() > 0 || group.asking && unchecked < maxQueueTime && s.hidesNodes() {
 		unchecked = 0
 	}
 	s.watch.mu.Unlock()
@@ -221,7 +224,7 @@ func (s *Store) checkIfDue(lock lockName, group *Watched, unchecked time.Duratio
 	s.nodes.mu.Unlock()
 	if asked && group != nil {
 		s.watch.mu.Lock()
-		group.checked, group.asking = now, true
+		group.checked, group.asking, op.Unsent = now, true, &group.unsent
 		s.watch.mu.Unlock()
 	}
 	if asked {

@@ -1,0 +1,64 @@
+package integration
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/alicebob/miniredis/v2/server"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/store"
+	. "github.com/remutex/remutex/internal/testworld"
+)
+
+// The locks would like 2,000 calls a second for their renewals and checks. They get 500, and can do with 200.
+func TestAServerThatIsTooSlowIsNotBuriedInCopies(t *testing.T) {
+	const locks, ttl, callTime = 1000, 6 * time.Second, 2 * time.Millisecond
+	InFakeTime(t, func(w *World) {
+		p := w.OnNew(redis.NewClusterClient(&redis.ClusterOptions{
+			ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) {
+				return []redis.ClusterSlot{{End: 16383, Nodes: []redis.ClusterNode{{Addr: "127.0.0.1:1"}}}}, nil
+			},
+			Dialer: func(context.Context, string, string) (net.Conn, error) { return w.Dial() },
+		}), remutex.WithTTL(ttl), remutex.NonReentrant())
+		w.Free(p.Mutex("first"))
+		grantSlowly(w, callTime)
+
+		var wg sync.WaitGroup
+		for i := range locks {
+			wg.Go(p.Mutex(fmt.Sprint(i)).Lock)
+		}
+		wg.Wait()
+		time.Sleep(5 * ttl)
+		Equal(w, p.Log.Count("lock lost"), 0)
+	})
+}
+
+// grantSlowly has the server take one call at a time, and agree to each without running its script.
+func grantSlowly(w *World, callTime time.Duration) {
+	core := make(chan struct{}, 1)
+	w.Mini.Server().SetPreHook(func(c *server.Peer, name string, args ...string) bool {
+		isFor := func(kind store.Kind) bool { return Scripts[kind].SHA == args[0] }
+		if name != "EVALSHA" || !slices.ContainsFunc([]store.Kind{store.Acquire, store.Renew, store.Release, store.Check}, isFor) {
+			return false
+		}
+		core <- struct{}{}
+		time.Sleep(callTime)
+		<-core
+		reply := []int{1, 1, 1}
+		if isFor(store.Check) {
+			reply = []int{0, 0, -1, 1}
+		}
+		c.WriteLen(len(reply))
+		for _, n := range reply {
+			c.WriteInt(n)
+		}
+		return true
+	})
+}
