@@ -147,7 +147,7 @@ func (c *Client) Close() error {
 	c.drain()
 	c.watchdog.close()
 	limit := time.Now().Add(closeWait)
-	finished := func() bool { return c.watchdog.unfinished.Load() == 0 }
+	finished := c.watchdog.isFinished
 	if c.watchdog.lingers.Load() {
 		poll(time.Now().Add(answerWait), finished) // as their unlocks would have, so that Settle knows of them
 	}

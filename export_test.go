@@ -26,9 +26,7 @@ func (c *Client) LocksAndLeases() (n int) {
 
 // LongestBacklog returns the most requests that one lease has in the store's queue.
 func (c *Client) LongestBacklog() (n int32) {
-	c.watchdog.mu.Lock()
-	defer c.watchdog.mu.Unlock()
-	for _, l := range c.watchdog.leases {
+	for _, l := range c.watchdog.all() {
 		n = max(n, l.unsent.Load())
 	}
 	return n

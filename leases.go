@@ -18,8 +18,6 @@ type watchdog struct {
 	store  *store.Store
 	clock  *alarm.Clock
 	faults faultLog
-	// unfinished counts the leases that are being acquired or released. Close waits for them.
-	unfinished atomic.Int64
 	// lingers says that some lease has had WithLinger, so that its release may have nobody waiting for it.
 	lingers atomic.Bool
 	// draining says that the client is shutting down or closed, so waits must ask whether they may go on.
@@ -35,7 +33,7 @@ func (w *watchdog) start(l *liveLease, cfg *config, key string, extra *store.Ext
 	l.extra = extra
 	l.dog, l.cfg, l.key, l.owner, l.listener = w, cfg, key, w.store.NewOwner(), listener
 	l.rule, l.alarm = lease.New(cfg.ttl, cfg.minHold, cfg.linger), w.clock.NewAlarm(l)
-	if w.unfinished.Add(1); cfg.linger != 0 {
+	if cfg.linger != 0 {
 		w.lingers.Store(true)
 	}
 	w.mu.Lock()
@@ -48,34 +46,41 @@ func (w *watchdog) start(l *liveLease, cfg *config, key string, extra *store.Ext
 
 // track follows l from one state to another.
 func (w *watchdog) track(l *liveLease, from, to lease.State) {
-	if from == lease.Released || to == lease.Released {
-		w.mu.Lock()
-		if last := len(w.leases) - 1; to == lease.Released {
-			w.leases[l.place], w.leases[last].place = w.leases[last], l.place
-			w.leases[last], w.leases = nil, w.leases[:last]
-		} else {
-			l.place, w.leases = last+1, append(w.leases, l)
-		}
-		w.mu.Unlock()
+	if from != lease.Released && to != lease.Released {
+		return
 	}
-	if to == lease.Releasing {
-		w.unfinished.Add(1)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if last := len(w.leases) - 1; to == lease.Released {
+		w.leases[l.place], w.leases[last].place = w.leases[last], l.place
+		w.leases[last], w.leases = nil, w.leases[:last]
+	} else {
+		l.place, w.leases = last+1, append(w.leases, l)
 	}
-	if from == lease.Wanted || from == lease.Releasing {
-		w.unfinished.Add(-1)
-	}
+}
+
+func (w *watchdog) all() []*liveLease {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Clone(w.leases)
 }
 
 // each gives every lease an event.
 func (w *watchdog) each(event func(l *liveLease, now instant)) {
-	w.mu.Lock()
-	leases := slices.Clone(w.leases)
-	w.mu.Unlock()
-	for _, l := range leases {
+	for _, l := range w.all() {
 		now := l.lock()
 		event(l, now)
 		l.advanceAndUnlock(now)
 	}
+}
+
+// isFinished reports whether no lease is being acquired or released.
+func (w *watchdog) isFinished() bool {
+	return !slices.ContainsFunc(w.all(), func(l *liveLease) bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.state == lease.Wanted || l.state == lease.Releasing
+	})
 }
 
 // drain has each wait return errDraining, and releases what lingers.

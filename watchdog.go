@@ -102,12 +102,18 @@ func (l *liveLease) advanceLocked(now instant) {
 	if l.watchAt != 0 && l.watchAt <= now {
 		l.watchAt, l.watched = 0, l.dog.store.Watch(l.cfg.prefix, l.key, l.rule.Record().Confirmed, l)
 	}
-	l.alarm.Rouse()
+	if l.alarm.Rouse(); l.state == lease.Released {
+		l.alarm.Stop()
+	}
 	l.alarm.Set(min(l.rule.WakeAt(), cmp.Or(l.watchAt, l.rule.WakeAt())))
 }
 
-// Ring is the alarm's call: a request is due, or the deadline has come.
-func (l *liveLease) Ring() { l.advanceAndUnlock(l.lock()) }
+// Ring is the alarm's call: a request may be due, or the deadline may have come.
+func (l *liveLease) Ring() {
+	now := l.lock()
+	l.alarm.Stop()
+	l.advanceAndUnlock(now)
+}
 
 // Reclaim is the store's call after a restart, a failover or an eviction.
 func (l *liveLease) Reclaim(since instant) {

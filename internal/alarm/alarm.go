@@ -12,41 +12,41 @@ import (
 // Instant is a time on a [Clock]. Zero means none.
 type Instant = time.Duration
 
-// Ringer is told that its alarm's time has come. Ring must not block, and must
-// call Rouse and then Set, or it is called again at once.
+// Ringer is told that its alarm's time has come. Ring must not block. It must call
+// Stop, or it is called again at once; and Rouse, or the sleepers are left without an alarm.
 type Ringer interface{ Ring() }
 
-// Alarm rings at the time that it is Set to, or when one of its sleepers is due.
+// Alarm rings at the earliest time that it has been Set to since it was last stopped.
 // Its user guards it with a mutex.
 type Alarm struct {
 	clock    *Clock
 	ringer   Ringer
-	due      Instant
 	sleepers *sleeper
 
-	at    Instant // the earliest of those; written under the clock's mutex too
+	at    Instant // zero if it is not set; written under the clock's mutex too
 	place int     // its index in the clock's heap plus one; 0 if it is not in it
 }
 
 type sleeper struct {
 	roused chan struct{}
-	until  Instant
 	next   *sleeper
 }
 
 // NewAlarm returns one that is not set.
 func (c *Clock) NewAlarm(r Ringer) Alarm { return Alarm{clock: c, ringer: r} }
 
-// Set moves the alarm, or with zero turns it off.
+// Set has the alarm ring by that time, unless it is zero. It never puts off an earlier
+// one: most locks are gone before either comes, and each move takes the clock's mutex.
 func (a *Alarm) Set(due Instant) {
-	a.due = due
-	for s := a.sleepers; s != nil; s = s.next {
-		if due == 0 || s.until < due {
-			due = s.until
-		}
-	}
-	if due != a.at {
+	if due != 0 && (a.at == 0 || due < a.at) {
 		a.clock.move(a, due)
+	}
+}
+
+// Stop turns the alarm off.
+func (a *Alarm) Stop() {
+	if a.at != 0 {
+		a.clock.move(a, 0)
 	}
 }
 
@@ -55,8 +55,8 @@ func (a *Alarm) Set(due Instant) {
 func (a *Alarm) Sleep(ctx context.Context, mu *sync.Mutex, until Instant) {
 	s := a.clock.sleepers.Get().(*sleeper)
 	defer a.clock.sleepers.Put(s)
-	s.until, s.next, a.sleepers = until, a.sleepers, s
-	a.Set(a.due)
+	s.next, a.sleepers = a.sleepers, s
+	a.Set(until)
 	mu.Unlock()
 	if done := ctx.Done(); done == nil {
 		<-s.roused // which is cheaper than a select
