@@ -30,18 +30,14 @@ func DoAll(ctx context.Context, locks []*Mutex, fn func(context.Context) error) 
 	if err := set.take(ctx); err != nil {
 		return err
 	}
-	contexts := make([]*holdContext, len(set))
-	for i, c := range set {
-		contexts[i] = c.mutex.scope(ctx, c.hold)
-		ctx = contexts[i]
-	}
+	held := set.scope(ctx)
 	defer func() {
-		cause := context.Cause(ctx)
+		cause := context.Cause(held)
 		unlockErr := set.unlock(false)
-		contexts[0].cancel(errReleased) // and with it all the others
+		held.cancel(errReleased) // an outer hold may last much longer
 		err = outcome(err, cause, unlockErr)
 	}()
-	return fn(ctx)
+	return fn(held)
 }
 
 // lockSet has a claim for each lock of a DoAll, in the order of their keys.
@@ -68,6 +64,20 @@ func newLockSet(ctx context.Context, locks []*Mutex) (lockSet, error) {
 		return cmp.Or(cmp.Compare(a.mutex.key, b.mutex.key), cmp.Compare(a.mutex.role, b.mutex.role))
 	})
 	return slices.CompactFunc(set, func(a, b claim) bool { return a.mutex.key == b.mutex.key }), nil
+}
+
+// scope returns a context that carries all the holds, and ends with any of them.
+func (s lockSet) scope(parent context.Context) (last *holdContext) {
+	var shared holdContext
+	shared.Context, shared.cancel = context.WithCancelCause(parent)
+	contexts := make([]holdContext, len(s))
+	for i, c := range s {
+		contexts[i], contexts[i].previous = shared, last
+		last = &contexts[i]
+		c.hold.scoped.Store(true)
+		last.carry(c.mutex, c.hold)
+	}
+	return last
 }
 
 // take gets every lock, or none.

@@ -59,6 +59,8 @@ type holdContext struct {
 	cancel context.CancelCauseFunc
 	hold   *hold // nil if the caller had none
 	mutex  *Mutex
+	// In a DoAll, the contexts of all its locks share Context and cancel, and each leads to the one before it.
+	previous *holdContext
 
 	imported ticket.Ticket
 }
@@ -66,21 +68,25 @@ type holdContext struct {
 func (c *holdContext) Value(key any) any {
 	switch k := key.(type) {
 	case holdKey:
-		carries := c.hold != nil && k.key == c.mutex.key
-		if k.lent {
-			carries = carries && c.lends
-		} else {
-			carries = carries && (c.hold.role != reading || k.side == reading)
-		}
-		if k.client == c.client && (carries || k.lent && c.imported != "" && c.imported.Secret(k.key) != "") {
-			return c
+		for at := c; at != nil && k.client == c.client; at = at.previous {
+			if at.answers(k) {
+				return at
+			}
 		}
 	case *census:
-		if k.client == c.client {
-			k.found = append(k.found, c)
+		for at := c; at != nil && k.client == c.client; at = at.previous {
+			k.found = append(k.found, at)
 		}
 	}
 	return c.Context.Value(key)
+}
+
+func (c *holdContext) answers(k holdKey) bool {
+	carries := c.hold != nil && k.key == c.mutex.key
+	if k.lent {
+		return carries && c.lends || c.imported != "" && c.imported.Secret(k.key) != ""
+	}
+	return carries && (c.hold.role != reading || k.side == reading)
 }
 
 func (c *Client) contextsIn(ctx context.Context) []*holdContext {
@@ -122,12 +128,18 @@ func (m *Mutex) derive(parent context.Context, lends bool) *holdContext {
 
 // newHoldContext returns one that has ended already if h is nil.
 func newHoldContext(parent context.Context, m *Mutex, h *hold, lends bool) *holdContext {
-	c := &holdContext{hold: h}
+	c := &holdContext{lends: lends && h != nil}
 	if c.Context, c.cancel = context.WithCancelCause(parent); h == nil {
 		c.cancel(errReleased)
-		return c
+	} else {
+		c.carry(m, h)
 	}
-	c.client, c.mutex, c.lends = m.client, m, lends
+	return c
+}
+
+// carry has c end with h.
+func (c *holdContext) carry(m *Mutex, h *hold) {
+	c.client, c.mutex, c.hold = m.client, m, h
 	l := h.outermost.lease
 	_ = l.checkLoss() // which tells the set, if the deadline has passed unnoticed
 	l.contextSet().add(c)
@@ -135,7 +147,6 @@ func newHoldContext(parent context.Context, m *Mutex, h *hold, lends bool) *hold
 	if h.goroutine <= anyone && m.client.owners.hasLeft(h) {
 		c.cancel(errReleased)
 	}
-	return c
 }
 
 // endContexts ends those of a hold that is over.
@@ -180,7 +191,8 @@ func (l *ownedLease) leaseEnded(cause error) { l.contextSet().end(nil, cause) }
 type contextSet struct {
 	mu    sync.Mutex
 	live  []*holdContext
-	ended error // why the lease has
+	first [1]*holdContext // spares a set of one a slice of its own
+	ended error           // why the lease has
 }
 
 func (s *contextSet) add(c *holdContext) {
@@ -190,7 +202,9 @@ func (s *contextSet) add(c *holdContext) {
 		c.cancel(s.ended)
 		return
 	}
-	if len(s.live) == cap(s.live) {
+	if s.live == nil {
+		s.live = s.first[:0]
+	} else if len(s.live) == cap(s.live) {
 		// A long hold may see any number of contexts end through their parents.
 		s.live = slices.DeleteFunc(s.live, func(c *holdContext) bool { return c.Err() != nil })
 		s.live = slices.Grow(s.live, len(s.live))
