@@ -8,16 +8,16 @@
 --
 -- Uses: call format match DONE BUSY NOT_OWNER REVOKED refuseClosed now ledger mark raiseMark closedUntil guardOf
 --   leaveLine joinLine wakeFirst forgotten restore contend HELD KEPT WITHDRAWN storeSeat placeSeat dropSeat seatOf
---   fits grantSeat admit settle readShared
+--   storeFirstSeat lastFenceText takeFences fits grantSeat admit settle readShared
 -- Defines: action seatKind seatWeight seatTag findSeat takeSeat renewSeat releaseSeat leaveSeat
 
 local action, seatKind, seatWeight, seatTag, findSeat, takeSeat, renewSeat, releaseSeat, leaveSeat
 
 do
-  local capacity, ttl, sent, hears
-  action, seatKind, seatWeight, capacity, seatTag, ttl, sent, hears = match(ARGV[4], '^(%a+) (%a+) (%d+) (%d+) (%S+) (%d+) (%d+) (%a+)')
-  local place = ttl == '0' and '' or format('%s 0 %s %s %s %s %s', ttl, hears, sent, seatKind, seatWeight, capacity)
-  seatWeight = tonumber(seatWeight)
+  local weight, capacity, ttl, sent, hears
+  action, seatKind, weight, capacity, seatTag, ttl, sent, hears = match(ARGV[4], '^(%a+) (%a+) (%d+) (%d+) (%S+) (%d+) (%d+) (%a+)')
+  local place = ttl == '0' and '' or format('%s 0 %s %s %s %s %s', ttl, hears, sent, seatKind, weight, capacity)
+  seatWeight = tonumber(weight)
 
   local function newSeat(id, fence) return {id = id, weight = seatWeight, fence = fence, state = HELD, tag = '-'} end
 
@@ -73,6 +73,11 @@ do
   -- takeSeat has the arguments and results of acquire.lua.
   takeSeat = function(key, id, expiry)
     if closedUntil > now then return refuseClosed() end
+    if call('EXISTS', key) == 0 and not guardOf(key) then
+      takeFences(0)
+      storeFirstSeat(key, id, seatKind, weight, capacity, lastFenceText, expiry)
+      return DONE
+    end
     local lock, seat = ownSeat(key, id)
     if not lock then
       local left = call('PTTL', key)

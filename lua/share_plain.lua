@@ -4,14 +4,25 @@
 -- Arguments
 --   those of leaveSeat in share.lua
 -- Results
---   that of lib/batch.lua if the call is about one such lock. Otherwise it changes nothing, and the script goes on.
+--   that of lib/batch.lua if all of the call's locks are such. Otherwise it changes nothing, and the script goes on.
 
-if #KEYS == 2 and ARGV[3] == '0' and KEYS[1] ~= KEYS[2] and string.sub(ARGV[4], 1, 10) == 'leaveSeat ' then
-  local try, key, field = redis.pcall, KEYS[2], 'seat:' .. string.match(ARGV[5], ' (.*)')
-  local owner, count, line, revoked, seat = unpack(try('HMGET', key, 'owner', 'count', 'next:', 'revoked', field))
-  local weight, named = string.match(seat or '', '^%d+ (%d+) %d+ h %- (.*)')
-  if weight and weight == count and named == owner and not (line or revoked) and try('DEL', key) == 1 then
-    try('HDEL', KEYS[1], 'guard:' .. key, field)
+if ARGV[3] == '0' and KEYS[1] ~= KEYS[2] and string.sub(ARGV[4], 1, 10) == 'leaveSeat ' then
+  local try, match, keys, args, plain, fields = redis.pcall, string.match, KEYS, ARGV, true, {}
+  for i = 2, #keys do
+    local field = 'seat:' .. match(args[i + 3], ' (.*)')
+    local owner, count, line, revoked, seat = unpack(try('HMGET', keys[i], 'owner', 'count', 'next:', 'revoked', field))
+    local weight, named = match(seat or '', '^%d+ (%d+) %d+ h %- (.*)')
+    if not weight or weight ~= count or named ~= owner or line or revoked then
+      plain = false
+      break
+    end
+    fields[i - 1] = field
+  end
+  if plain and type(try('DEL', unpack(keys, 2))) == 'number' then
+    if try('HGET', keys[1], 'may_evict') then
+      for i = 2, #keys do fields[#fields + 1] = 'guard:' .. keys[i] end
+      try('HDEL', keys[1], unpack(fields))
+    end
     return {0, 0, 0}
   end
 end

@@ -109,6 +109,69 @@ func TestSeatsOutliveEvictions(t *testing.T) {
 	})
 }
 
+// A lock's first seat is written by code of its own. The second one has the rest rewrite it.
+func TestAFirstSeatIsStoredLikeAnyOther(t *testing.T) {
+	eachSharedKind(t, func(t *testing.T, seat func(*World, Process) *pending) {
+		OnServer(t, func(w *World) {
+			first, second := w.Process(), w.Process()
+			stored := func() string {
+				fields := w.Admin.HGetAll(ctx, "remutex:n").Val()
+				_, guard, _ := strings.Cut(w.Admin.HGet(ctx, testLedger, "guard:remutex:n").Val(), " ")
+				Equal(w, guard, fields["owner"]+" "+fields["count"]+" "+fields["since"])
+				Equal(w, fields["fence"], fields["since"])
+				delete(fields, "fence")
+				delete(fields, "since")
+				return fmt.Sprint(fields)
+			}
+			hold := seat(w, first).await(w)
+			Equal(w, w.Field("n", "fence"), fmt.Sprint(hold.Fence()))
+			alone := stored()
+			w.OK(seat(w, second).await(w).Release())
+			Equal(w, stored(), alone)
+			w.OK(hold.Release())
+		}, "--maxmemory-policy", "volatile-lru")
+	})
+}
+
+func TestReadersOfManyLocksInOneCallLeaveNothingButOthersSeats(t *testing.T) {
+	OnServer(t, func(w *World) {
+		p, other := w.Process(), w.Process()
+		locks := []*Mutex{p.RWMutex("a").Reader(), p.RWMutex("n").Reader(), p.RWMutex("z").Reader()}
+		w.OK(DoAll(ctx, locks, func(ctx context.Context) error {
+			fence, _ := locks[2].Fence(ctx)
+			Equal(w, w.Field("z", "fence"), fmt.Sprint(fence))
+			evict(w, "remutex:z")
+			w.Busy(other.Mutex("z"))
+			return nil
+		}))
+		w.OK(DoAll(ctx, locks, func(context.Context) error { return nil }))
+		Equal(w, fmt.Sprint(w.List(p, "")), "[]")
+		Equal(w, seatsInLedger(w), 0)
+
+		hold := ask(w, reader(other)).await(w)
+		w.OK(DoAll(ctx, locks, func(context.Context) error { return nil }))
+		Equal(w, fmt.Sprint(w.List(p, "")), "[n]")
+		w.OK(hold.Release())
+		Equal(w, seatsInLedger(w), 0)
+	}, "--maxmemory-policy", "volatile-lru")
+}
+
+func TestAReleaseOfPermitsDoesNotWaitForTheRequestBeforeIt(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		w.OK(askFor(w, p.Semaphore("n", 1), 1).await(w).Release()) // which loads the script
+		hold := askFor(w, p.Semaphore("n", 1), 1).await(w)
+		slow := p.Link.Tap(store.Acquire, Reply)
+		done := Visit(ctx, p.Mutex("other"), nil)
+		<-slow.Caught
+		start := time.Now()
+		w.OK(hold.Release())
+		Equal(w, time.Since(start), 0)
+		slow.Pass()
+		w.OK(<-done)
+	})
+}
+
 func TestEvictionsDoNotKeepTheSeatOfACrashedHolder(t *testing.T) {
 	OnServer(t, func(w *World) {
 		crashes, p := w.Process(WithTTL(time.Second)), w.Process(WithTTL(time.Second))

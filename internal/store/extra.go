@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"fmt"
+	"strconv"
 
 	"github.com/remutex/remutex/internal/ticket"
 )
@@ -85,7 +86,8 @@ func (op *Op) script() (Kind, string) {
 	} else if tag == "" {
 		tag = ticket.SeatOfOwner(e.LockOwner)
 	}
-	return kind, fmt.Sprintf("%s %s %d %d %s", action, e.Seat.Kind, min(e.Seat.Weight, maxCapacity), min(e.Seat.Capacity, maxCapacity), tag)
+	numbers := appendInts(make([]byte, 0, 32), min(e.Seat.Weight, maxCapacity), min(e.Seat.Capacity, maxCapacity))
+	return kind, action + " " + e.Seat.Kind + " " + string(numbers) + " " + tag
 }
 
 // withExtra returns op's own argument, given what that would be without its Extra.
@@ -108,7 +110,7 @@ func (r *request) withExtra(op *Op, plain string) string {
 		return fmt.Sprintf("%d %d %s", flag(e.Borrows != ""), r.lastFenceIfSurvived(op), plain)
 	}
 	if op.Kind == Release && e.Seat.Kind != "" {
-		return fmt.Sprintf("%d %s", r.lastFenceIfSurvived(op), plain)
+		return strconv.FormatInt(r.lastFenceIfSurvived(op), 10) + " " + plain
 	}
 	return plain
 }

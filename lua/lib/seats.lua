@@ -8,9 +8,9 @@
 -- what is left, because its lease has crashed, expires.
 --
 -- Uses: call find format match unpack int now ledger guarded guardOf expire leaveLine HELD sharedKind parseSeat seatsIn
--- Defines: storeSeat placeSeat dropMembers dropSeat seatOf storeShared rebuildShared
+-- Defines: storeSeat placeSeat dropMembers dropSeat seatOf storeShared storeFirstSeat rebuildShared
 
-local storeSeat, placeSeat, dropMembers, dropSeat, seatOf, storeShared, rebuildShared
+local storeSeat, placeSeat, dropMembers, dropSeat, seatOf, storeShared, storeFirstSeat, rebuildShared
 
 do
   local PLACEHOLDERS = 'evicted'
@@ -113,6 +113,22 @@ do
     if guarded and spare > 0 then call('PEXPIRE', key, int(ms + spare)) end
     call('HSET', key, 'owner', lock.owner, 'count', used, 'fence', since, 'since', since,
       'seats', format('%s %s %d %s', lock.owner, lock.capacity, lock.soonest, table.concat(rings, ' ')))
+  end
+
+  -- storeFirstSeat writes, at a free key, what placeSeat and storeShared would, in a fraction of
+  -- the time. Its arguments are text. The seats of one call are all alike, but for their ids.
+  local alike
+  storeFirstSeat = function(key, id, kind, weight, capacity, fence, ms)
+    if not alike then
+      local owner, expires = kind .. '@' .. fence, int(now + ms * 1000)
+      alike = {owner = owner, seat = format('%s %s %s %s - %s', expires, weight, fence, HELD, owner),
+        seats = format('%s %s %s %s', owner, capacity, expires, ms), guard = format('%s %s %s', owner, weight, fence)}
+    end
+    local field, ends = 'seat:' .. id, 'ring:' .. ms
+    call('HSET', key, 'owner', alike.owner, 'count', weight, 'fence', fence, 'since', fence, 'seats', alike.seats,
+      field, alike.seat, 'next:' .. ends, field, 'prev:' .. field, ends, 'next:' .. field, ends, 'prev:' .. ends, field)
+    expire(key, alike.guard, ms)
+    if guarded then call('HSET', ledger, field, alike.seat) end
   end
 
   -- rebuildShared returns a shared lock that has been evicted, with placeholders for seats.
