@@ -223,9 +223,13 @@ func (l *liveLease) logLoss(cfg *config, kind LockKind, loss error) {
 
 // canPassOn reports whether the next goroutine may have this lease as it is.
 func (l *liveLease) canPassOn() bool {
-	now := l.lock()
+	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.lossLocked(now) == nil && l.extra == nil && l.cfg.minHold == 0 && l.rule.CanPassOn(now)
+	if l.extra != nil || l.cfg.minHold != 0 || !l.rule.HasFencesLeft() {
+		return false // as for most locks, and without a look at the clock
+	}
+	now := l.now()
+	return l.lossLocked(now) == nil && l.rule.CanPassOn(now)
 }
 
 // passOn starts a hold with cfg on this lease, if it can, and returns its fencing token. seat is nil for a writer.

@@ -16,10 +16,10 @@
 --   {NOT_A_LOCK}
 --
 -- Uses: call int DONE BUSY forEachLock now mark closedUntil refuseClosed longestTTL
---   guardOf expire lastFence lastFenceText takeFences contend granted firstFence
+--   guardOf expire lastFence lastFenceText takeFences contend missed firstFence
 
 local function acquire(key, owner, expiry, detail)
-  if granted[owner] then return DONE end
+  if missed and not missed[owner] then return DONE end
   if closedUntil > now then return refuseClosed() end
   local left = call('PTTL', key)
   if left ~= -2 then return contend(key, owner, expiry, detail, left) or acquire(key, owner, expiry, detail) end

@@ -5,17 +5,18 @@
 --   those of acquire.lua
 -- Results
 --   that of lib/batch.lua if every lock was free. Otherwise the script goes on, and
---   `granted` has the owner ids that have got theirs, each with the token firstFence.
+--   `missed` has the owner ids that have not got theirs. The others have, each with the
+--   token firstFence. If `missed` is nil, acquire.lua must ask for them all.
 --
 -- Uses: call try unpack int now lacksCopy ledger mark closedUntil longestTTL guarded lastFence lastFenceText takeFences
--- Defines: granted firstFence
+-- Defines: missed firstFence
 
-local granted, firstFence = {}, nil
+local missed, firstFence
 
 if ledger and closedUntil <= now then
   -- After an error, acquire.lua asks again for each lock, and reports it for those that it concerns.
-  local ok, got, first, count = pcall(function()
-    local keys, args, got, count, first, model = KEYS, ARGV, {}, 0, nil, nil
+  local ok, busy, first, count = pcall(function()
+    local keys, args, busy, count, first, model = KEYS, ARGV, {}, 0, nil, nil
     local expiry, fields, guards, written = args[3], nil, nil, nil
     if guarded then
       fields, written = {}, {'may_evict', '1'}
@@ -36,14 +37,16 @@ if ledger and closedUntil <= now then
         taken = call('PEXPIRE', key, expiry)
       end
       if taken then
-        got[owner], count = true, count + 1
-        if written then written[#written + 1], written[#written + 2] = fields[i - 1], expires .. owner end
+        count = count + 1
+        if written then written[2 * count + 1], written[2 * count + 2] = fields[i - 1], expires .. owner end
+      else
+        busy[owner] = true
       end
     end
     if written and count > 0 then call('HSET', ledger, unpack(written)) end
-    return got, first, count
+    return busy, first, count
   end)
   if ok and count == #KEYS - 1 then return {first, mark, longestTTL} end
-  if ok then granted, firstFence = got, first end
+  if ok then missed, firstFence = busy, first end
 end
 

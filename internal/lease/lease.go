@@ -323,9 +323,10 @@ func (l *Lease) InTurn(now Instant) bool {
 }
 
 // CanPassOn reports whether that hold may be a writer's, which needs a fencing token of its own.
-func (l *Lease) CanPassOn(now Instant) bool {
-	return l.InTurn(now) && l.record.Fence < l.record.LastFence
-}
+func (l *Lease) CanPassOn(now Instant) bool { return l.InTurn(now) && l.HasFencesLeft() }
+
+// HasFencesLeft reports whether the grant has a fencing token that no hold has had.
+func (l *Lease) HasFencesLeft() bool { return l.record.Fence < l.record.LastFence }
 
 // PassOn starts another goroutine's hold with the next fencing token, if it can.
 func (l *Lease) PassOn(now Instant) bool {

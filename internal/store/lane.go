@@ -91,10 +91,11 @@ type lane struct {
 func (l *lane) silent(now Instant) bool { return l.silentAt != 0 && now >= l.silentAt }
 
 type lanes struct {
-	mu    sync.Mutex
-	byKey map[laneKey]*lane
-	count [probes + 1]int // of the lanes of each class
-	idle  chan *lane      // received from by the workers that have nothing to do
+	mu     sync.Mutex
+	byKey  map[laneKey]*lane
+	latest *lane           // that was asked for, which spares most operations the map
+	count  [probes + 1]int // of the lanes of each class
+	idle   chan *lane      // received from by the workers that have nothing to do
 
 	gathering int     // how many calls of Together are running
 	gathered  []*lane // that wait for one of them to end
@@ -105,16 +106,29 @@ func (ls *lanes) init() {
 	ls.idle = make(chan *lane)
 }
 
+// openLocked returns the lane with this key, which may be a new one.
+func (ls *lanes) openLocked(key laneKey) *lane {
+	if ls.latest != nil && ls.latest.laneKey == key {
+		return ls.latest
+	}
+	if ls.latest = ls.byKey[key]; ls.latest == nil {
+		l := &lane{laneKey: key, maxSlots: firstSlots}
+		l.queue, ls.latest, ls.byKey[key] = l.firstOp[:0], l, l
+		ls.count[key.class]++
+	}
+	return ls.latest
+}
+
+func (ls *lanes) closeLocked(l *lane) {
+	delete(ls.byKey, l.laneKey)
+	ls.count[l.class]--
+	ls.latest = nil
+}
+
 func (s *Store) enqueue(key laneKey, op *Op) {
 	s.lanes.mu.Lock()
 	defer s.lanes.mu.Unlock()
-	l := s.lanes.byKey[key]
-	if l == nil {
-		l = &lane{laneKey: key, maxSlots: firstSlots}
-		l.queue = l.firstOp[:0]
-		s.lanes.byKey[key] = l
-		s.lanes.count[key.class]++
-	}
+	l := s.lanes.openLocked(key)
 	l.queue = append(l.queue, op)
 	if s.lanes.gathering == 0 {
 		s.dispatchLocked(l)
@@ -225,16 +239,20 @@ func (s *Store) serve(l *lane) {
 		}
 		answered := len(ops) > 0 && s.fly(t, ops)
 		took := s.Now() - sent
-		if len(ops) > 1 {
-			runtime.Gosched() // those just answered fill the next request
-		}
 		if s.lanes.mu.Lock(); answered {
 			l.landLocked(slots, took)
 		}
+		if len(ops) > 1 && !l.boarding {
+			// Let those just answered fill the next request, and keep a new worker from taking the first few.
+			l.boarding = true
+			s.lanes.mu.Unlock()
+			runtime.Gosched()
+			s.lanes.mu.Lock()
+			l.boarding = false
+		}
 	}
 	if l.flights--; l.flights == 0 && len(l.queue) == 0 {
-		delete(s.lanes.byKey, l.laneKey)
-		s.lanes.count[l.class]--
+		s.lanes.closeLocked(l)
 	}
 }
 

@@ -13,7 +13,7 @@ const (
 
 // IsLedger reports whether key is the name of a ledger under any prefix.
 func IsLedger(key string) bool {
-	stem := strings.TrimRight(key, "0123456789")
+	stem := strings.TrimRightFunc(key, func(r rune) bool { return '0' <= r && r <= '9' })
 	return len(stem) < len(key) && strings.HasSuffix(stem, ledgerName)
 }
 
