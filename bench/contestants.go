@@ -28,6 +28,7 @@ const (
 type target struct {
 	addrs   []string
 	cluster bool
+	evicts  bool
 	// conns is the pool size: one for each goroutine, so that no peer waits for one.
 	conns int
 }

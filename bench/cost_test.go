@@ -20,7 +20,10 @@ func BenchmarkCost(b *testing.B) {
 	for _, c := range []struct {
 		goroutines int
 		contestant
-	}{{1, ours(plainLock)}, {1, peer("redislock")}, {200, ours(plainLock)}, {200, peer("redislock, AutoPipeline")}} {
+	}{
+		{1, ours(plainLock)}, {1, floors[1]}, {1, peer("redislock")},
+		{200, ours(plainLock)}, {200, floors[2]}, {200, peer("redislock, AutoPipeline")},
+	} {
 		b.Run(strconv.Itoa(c.goroutines)+"/"+c.name, func(b *testing.B) {
 			const length = time.Second
 			r, w := rigWith(b), workload{clients: 1, goroutines: c.goroutines}

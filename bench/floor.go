@@ -2,58 +2,125 @@ package main
 
 import (
 	"context"
+	_ "embed"
 	"errors"
+	"fmt"
+	"runtime"
+	"strconv"
+	"sync"
 
 	"github.com/redis/go-redis/v9"
 )
 
-// The floor is the least that a free lock can cost with remutex's guarantees, at one script call for
-// each lock. It is no lock: it has no line, no renewal and no errors, and judges nothing that it reads.
+// A floor is the least that a free lock can cost with remutex's guarantees and stored format. It is no
+// lock: it has no line, no re-entry, no renewal and no timeouts, and it judges nothing that it reads.
+// There are several ways to send its calls, and the fastest on each row counts.
+var floors = []contestant{
+	{"floor, calls that cannot be cancelled", connectFloor(0)},
+	{"floor, 1 sender", connectFloor(1)},
+	{"floor, 2 senders", connectFloor(2)},
+	{"floor, 4 senders", connectFloor(4)},
+}
 
-var (
-	// In turn: is this the same server, is it closed, and what is the next fencing token?
-	floorAcquire = redis.NewScript(`
-		if ARGV[2] == '1' and not string.find(redis.call('INFO', 'replication'), 'role:master', 1, true) then return 0 end
-		local time, ledger = redis.call('TIME'), redis.call('HMGET', KEYS[1], 'mark', 'closed')
-		if ledger[2] or redis.call('EXISTS', KEYS[2]) == 1 then return 0 end
-		local token = string.format('%d', math.max(time[1] * 1000000 + time[2], (tonumber(ledger[1]) or 0) + 1))
-		redis.call('HSET', KEYS[1], 'mark', token)
-		redis.call('HSET', KEYS[2], 'owner', ARGV[1], 'count', '1', 'fence', token, 'since', token)
-		return redis.call('PEXPIRE', KEYS[2], '30000')`)
-	floorRelease = redis.NewScript(`
-		if redis.call('HMGET', KEYS[2], 'owner', 'next:')[1] ~= ARGV[1] then return 0 end
-		return redis.call('DEL', KEYS[2])`)
-)
+//go:embed floor.lua
+var floorSource string
 
-var floor = contestant{"floor", func(t target) (client, error) {
-	ctx, rdb := context.Background(), t.dial()
-	if err := errors.Join(floorAcquire.Load(ctx, rdb).Err(), floorRelease.Load(ctx, rdb).Err()); err != nil {
-		return client{}, errors.Join(err, rdb.Close())
+var floorScript = redis.NewScript(floorSource)
+
+type floor struct {
+	target
+	rdb redis.UniversalClient
+}
+
+// floorOp is a lock or an unlock.
+type floorOp struct {
+	name, owner string
+	unlocks     bool
+	done        chan error
+}
+
+// connectFloor has so many goroutines send what has queued up. With none, each caller sends its own.
+func connectFloor(senders int) func(target) (client, error) {
+	return func(t target) (client, error) {
+		f, queue := floor{t, t.dial()}, make(chan *floorOp, t.conns)
+		if err := floorScript.Load(context.Background(), f.rdb).Err(); err != nil {
+			return client{}, errors.Join(err, f.rdb.Close())
+		}
+		var wg sync.WaitGroup
+		for range senders {
+			wg.Go(func() { f.serve(queue) })
+		}
+		do := func(op *floorOp) error {
+			if senders == 0 {
+				return f.send([]*floorOp{op})
+			}
+			queue <- op
+			return <-op.done
+		}
+		return client{close: func() { close(queue); wg.Wait(); _ = f.rdb.Close() }, with: func(name string, inside func()) error {
+			op := &floorOp{name: name, owner: "host:1234:ABCDEFGHIJKLMNOP:1", done: make(chan error, 1)}
+			if err := do(op); err != nil {
+				return err
+			}
+			inside()
+			op.unlocks = true
+			return do(op)
+		}}, nil
 	}
-	// Like remutex, a pipeliner makes the call on another goroutine, which lets a caller leave when its context ends.
-	via, err := rdb.AutoPipelineWithOptions(redis.DefaultBlockingAutoPipelineOptions())
+}
+
+func (f floor) serve(queue chan *floorOp) {
+	for first := range queue {
+		ops := []*floorOp{first}
+		for more := true; more && len(ops) < 100; {
+			select {
+			case op := <-queue:
+				ops = append(ops, op)
+			default:
+				more = false
+			}
+		}
+		err := f.send(ops)
+		for _, op := range ops {
+			op.done <- err
+		}
+		if len(ops) > 1 {
+			runtime.Gosched() // those just answered fill the next request
+		}
+	}
+}
+
+// send makes one call for all of ops. A Cluster needs one for each, and is then spared the check of the server.
+func (f floor) send(ops []*floorOp) error {
+	ctx, pipe := context.Background(), f.rdb.Pipeline()
+	if f.cluster {
+		for i, op := range ops {
+			tag := "{" + strconv.Itoa(len(op.name)) + op.name[len(op.name)-3:] + "}"
+			f.queueCall(ctx, pipe, tag, ops[i:i+1])
+		}
+	} else {
+		f.queueCall(ctx, pipe, "", ops)
+	}
+	_, err := pipe.Exec(ctx)
 	if err != nil {
-		return client{}, errors.Join(err, rdb.Close())
+		return fmt.Errorf("the floor's script: %w", err)
 	}
-	// Where a request has many calls, one check of the server would do for all. The floor then makes none.
-	checks := t.conns <= 2
-	call := func(script *redis.Script, name string) error {
-		keys := []string{"ledger", name}
-		if t.cluster {
-			tag := "{" + name[max(0, len(name)-5):] + "}"
-			keys = []string{tag, tag + name}
+	return nil
+}
+
+func (f floor) queueCall(ctx context.Context, pipe redis.Pipeliner, tag string, ops []*floorOp) {
+	args := make([]any, 4+2*len(ops), 7+2*len(ops))
+	args[0], args[1], args[2], args[3] = "evalsha", floorScript.Hash(), 1+len(ops), tag+"ledger"
+	locks, unlocks := 0, 0
+	for _, op := range ops {
+		at := locks
+		if op.unlocks {
+			unlocks++
+			at = len(ops) - unlocks
+		} else {
+			locks++
 		}
-		done, err := via.EvalSha(ctx, script.Hash(), keys, "host:1234:ABCDEFGHIJKLMNOP:1", checks).Int()
-		if err == nil && done != 1 {
-			err = errors.New("a new name was busy")
-		}
-		return err
+		args[4+at], args[4+len(ops)+at] = tag+op.name, op.owner
 	}
-	return client{close: func() { _ = rdb.Close() }, with: func(name string, inside func()) error {
-		if err := call(floorAcquire, name); err != nil {
-			return err
-		}
-		inside()
-		return call(floorRelease, name)
-	}}, nil
-}}
+	pipe.Do(ctx, append(args, locks, !f.cluster, f.evicts)...)
+}

@@ -25,7 +25,7 @@ var (
 	against = flag.String("against", "", "run the peers that match this `regexp`")
 	chart   = flag.String("chart", "../docs/benchmark.svg", "`file` for the chart; empty for none")
 	pin     = flag.String("server-cpus", "", "keep the servers on this `list` of CPUs, with taskset, and draw no chart")
-	ofFloor = flag.Bool("floor", false, "time the least that remutex's guarantees could cost, in its place; for rows with new names only")
+	ofFloor = flag.Bool("floor", false, "also time the least that remutex's guarantees could cost, and draw no chart; for rows with new names only")
 	profile = flag.String("cpuprofile", "", "`file` for a CPU profile")
 )
 
@@ -85,13 +85,14 @@ func compete(w workload, rivals []contestant) (row, error) {
 	if w.style == nil {
 		w.style = plainLock
 	}
-	everyone := append([]contestant{ours(w.style, remutex.WithLinger(w.linger))}, rivals...)
+	own := []contestant{ours(w.style, remutex.WithLinger(w.linger))}
 	if *ofFloor {
-		everyone[0] = floor
+		own = append(own, floors...)
 	}
 	if w.peersUnlockApart {
-		everyone = append(everyone[:1], unlockingApart)
+		rivals = []contestant{unlockingApart}
 	}
+	everyone := slices.Concat(own, rivals)
 	results := make([]result, len(everyone))
 	for range *rounds {
 		for i, c := range everyone {
@@ -111,7 +112,7 @@ func compete(w workload, rivals []contestant) (row, error) {
 	if w.on == delayed {
 		fmt.Fprintf(os.Stderr, "  a PING takes %v\n", pingTime(t).Round(10*time.Microsecond))
 	}
-	return row{w, results[0], results[1:]}, nil
+	return row{w, results[0], results[1:len(own)], results[len(own):]}, nil
 }
 
 func pingTime(t target) time.Duration {

@@ -35,14 +35,18 @@ func (r result) wait() time.Duration {
 
 type row struct {
 	workload
-	ours  result
-	peers []result
+	ours          result
+	floors, peers []result
 }
 
-// ratio is the median, over the rounds, of remutex's rate over the fastest peer's.
-func (r row) ratio() (float64, result) {
-	best := slices.MaxFunc(r.peers, func(a, b result) int { return cmp.Compare(a.rate(), b.rate()) })
-	return medianOf(len(best.scores), func(i int) float64 { return r.ours.scores[i].perSecond / best.scores[i].perSecond }), best
+func fastest(results []result) result {
+	return slices.MaxFunc(results, func(a, b result) int { return cmp.Compare(a.rate(), b.rate()) })
+}
+
+// ratio is the median, over the rounds, of one rate over the fastest peer's.
+func (r row) ratio(of result) float64 {
+	best := fastest(r.peers)
+	return medianOf(len(best.scores), func(i int) float64 { return of.scores[i].perSecond / best.scores[i].perSecond })
 }
 
 func (r row) figure(of result) string {
@@ -65,7 +69,10 @@ func times(ratio float64) string {
 func printTable(rows []row) {
 	fmt.Println("| workload | remutex | best peer | ratio | longest wait, against the peer with the shortest |\n| --- | --- | --- | --- | --- |")
 	for _, r := range rows {
-		ratio, best := r.ratio()
+		ratio, best := "**"+times(r.ratio(r.ours))+"**", fastest(r.peers)
+		if len(r.floors) > 0 {
+			ratio += fmt.Sprintf("; %s (%s)", times(r.ratio(fastest(r.floors))), fastest(r.floors).name)
+		}
 		var waits string
 		if r.instead != nil && r.ours.wait() > 0 {
 			waits = r.ours.wait().Round(time.Millisecond).String() // a peer that starves its callers has hardly any that count
@@ -74,7 +81,7 @@ func printTable(rows []row) {
 			waits = fmt.Sprintf("%v against %v: %s shorter",
 				ours.Round(time.Millisecond), theirs.Round(time.Millisecond), times(float64(theirs)/float64(ours)))
 		}
-		fmt.Printf("| %s | %s | %s (%s) | **%s** | %s |\n", r.name, r.figure(r.ours), r.figure(best), best.name, times(ratio), waits)
+		fmt.Printf("| %s | %s | %s (%s) | %s | %s |\n", r.name, r.figure(r.ours), r.figure(best), best.name, ratio, waits)
 	}
 }
 
@@ -90,7 +97,7 @@ func drawChart(path string, rows []row) error {
 <text x="12" y="24" font-weight="bold">Speed of remutex over the best of redsync, redislock and rueidislock (log scale)</text>
 `, bottom+28)
 	for i, r := range rows {
-		ratio, _ := r.ratio()
+		ratio := r.ratio(r.ours)
 		y := top + step*i
 		fmt.Fprintf(&svg, `<text x="%d" y="%d" text-anchor="end">%s</text>
 <rect x="%d" y="%d" width="%.0f" height="18" fill="#2b7bba"/><text x="%.0f" y="%[2]d">%[8]s</text>

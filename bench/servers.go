@@ -41,7 +41,7 @@ func (on topology) start() (target, func(), error) {
 		group.Close()
 		return target{}, nil, err
 	}
-	return target{addrs: []string{addr}, cluster: on == cluster}, func() { stopRelay(); group.Close() }, nil
+	return target{addrs: []string{addr}, cluster: on == cluster, evicts: on == evicting}, func() { stopRelay(); group.Close() }, nil
 }
 
 // awaitOpen lets the wait for a new server pass, which a program has only once.
