@@ -53,3 +53,6 @@ func (c *Client) Queued(name string) (n int) {
 func (m *Mutex) KeptContexts() int {
 	return len(m.client.owners.holdOf(m.key, m.caller(), m.role).outermost.lease.contextSet().live)
 }
+
+// MarkExported is the first step of an Export.
+func (h *Hold) MarkExported() { h.hold.exported.Store(true) }

@@ -317,3 +317,13 @@ func TestABorrowerIsNotLimitedByItsLendersLingering(t *testing.T) {
 		})
 	}
 }
+
+func TestAHoldThatWasExportedDoesNotLinger(t *testing.T) {
+	eachKind(t, func(w *World, p Process, acquire func() *Hold) {
+		hold := acquire()
+		hold.MarkExported() // as by an Export that has yet to write its loan
+		w.OK(hold.Release())
+		synctest.Wait()
+		Equal(w, w.Exists("n"), false)
+	})
+}

@@ -7,12 +7,15 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
+	"weak"
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
@@ -405,4 +408,15 @@ func TestNothingStaysOfANameThatNobodyUses(t *testing.T) {
 func awaitQueued(w *World, p Process, name string, n int) {
 	w.Helper()
 	w.Eventually("the queued goroutines", func() bool { return p.Queued(name) == n })
+}
+
+func TestNothingKeepsALockAfterItsUnlock(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p, state := w.Process(), new([64]byte)
+		kept := weak.Make(state)
+		w.Free(p.Mutex("n", WithOnLost(func(string, error) { state[0]++ })))
+		synctest.Wait()
+		runtime.GC()
+		w.That(kept.Value() == nil, "its options are still reachable")
+	})
 }

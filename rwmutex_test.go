@@ -11,6 +11,7 @@ import (
 	"github.com/cenkalti/backoff/v4"
 
 	. "github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/store"
 	. "github.com/remutex/remutex/internal/testworld"
 )
 
@@ -170,5 +171,21 @@ func TestAReaderWithATicketStaysBehindALostWriterOfItsProcess(t *testing.T) {
 		_, err = rw.Reader().TryAcquire(p.Import(ctx, ticket))
 		w.Is(err, ErrBusy)
 		w.Is(rw.UnlockContext(ctx), ErrLost)
+	})
+}
+
+func TestAWriterDoesNotOvertakeAReaderOfItsProcessWhoseRequestIsSlow(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		rw := p.RWMutex("n")
+		w.Free(rw.Reader()) // which loads the script
+		slow := p.Link.Tap(store.Shared, Request)
+		var o Order
+		waiters := []<-chan error{o.Visit(w, rw.Reader(), 1)}
+		<-slow.Caught
+		waiters = append(waiters, o.Visit(w, &rw.Mutex, 2))
+		time.Sleep(100 * time.Millisecond)
+		slow.Pass()
+		o.Expect(w, waiters, "[1 2]")
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -28,7 +29,7 @@ func TestAServerThatIsTooSlowIsNotBuriedInCopies(t *testing.T) {
 			Dialer: func(context.Context, string, string) (net.Conn, error) { return w.Dial() },
 		}), remutex.WithTTL(ttl), remutex.NonReentrant())
 		w.Free(p.Mutex("first"))
-		grantSlowly(w, callTime)
+		grantAfter(w, callTime)
 
 		var wg sync.WaitGroup
 		for i := range locks {
@@ -37,17 +38,23 @@ func TestAServerThatIsTooSlowIsNotBuriedInCopies(t *testing.T) {
 		wg.Wait()
 		time.Sleep(5 * ttl)
 		Equal(w, p.Log.Count("lock lost"), 0)
+		w.That(w.Mini.TotalConnectionCount() < 60, "it opened %d connections", w.Mini.TotalConnectionCount())
+
+		calls := grantAfter(w, 0)
+		time.Sleep(100 * time.Millisecond)
+		w.That(calls.Load() < 3*locks, "%d calls were waiting: more than a renewal and a check for each lock", calls.Load())
 	})
 }
 
-// grantSlowly has the server take one call at a time, and agree to each without running its script.
-func grantSlowly(w *World, callTime time.Duration) {
-	core := make(chan struct{}, 1)
+// grantAfter has the server take one call at a time, and agree to each without running its script.
+func grantAfter(w *World, callTime time.Duration) *atomic.Int64 {
+	core, calls := make(chan struct{}, 1), new(atomic.Int64)
 	w.Mini.Server().SetPreHook(func(c *server.Peer, name string, args ...string) bool {
 		isFor := func(kind store.Kind) bool { return Scripts[kind].SHA == args[0] }
 		if name != "EVALSHA" || !slices.ContainsFunc([]store.Kind{store.Acquire, store.Renew, store.Release, store.Check}, isFor) {
 			return false
 		}
+		calls.Add(1)
 		core <- struct{}{}
 		time.Sleep(callTime)
 		<-core
@@ -61,4 +68,5 @@ func grantSlowly(w *World, callTime time.Duration) {
 		}
 		return true
 	})
+	return calls
 }
