@@ -3,8 +3,8 @@ package integration
 import (
 	"context"
 	"fmt"
-	"net"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,30 +14,33 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/redistest"
 	"github.com/remutex/remutex/internal/store"
 	. "github.com/remutex/remutex/internal/testworld"
 )
 
-// The locks would like 2,000 calls a second for their renewals and checks. They get 500, and can do with 200.
+// The locks would like 1,500 calls a second for their renewals and checks. They get 500, and can do with 100.
 func TestAServerThatIsTooSlowIsNotBuriedInCopies(t *testing.T) {
-	const locks, ttl, callTime = 1000, 6 * time.Second, 2 * time.Millisecond
+	const locks, ttl, callTime = 1000, 15 * time.Second, 2 * time.Millisecond
 	InFakeTime(t, func(w *World) {
+		_, link := w.Connect(&redis.Options{})
 		p := w.OnNew(redis.NewClusterClient(&redis.ClusterOptions{
 			ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) {
 				return []redis.ClusterSlot{{End: 16383, Nodes: []redis.ClusterNode{{Addr: "127.0.0.1:1"}}}}, nil
 			},
-			Dialer: func(context.Context, string, string) (net.Conn, error) { return w.Dial() },
+			Dialer: link.Dial,
 		}), remutex.WithTTL(ttl), remutex.NonReentrant())
 		w.Free(p.Mutex("first"))
-		grantAfter(w, callTime)
+		slow := grantAfter(w, callTime)
 
 		var wg sync.WaitGroup
 		for i := range locks {
 			wg.Go(p.Mutex(fmt.Sprint(i)).Lock)
 		}
 		wg.Wait()
-		time.Sleep(5 * ttl)
+		time.Sleep(2 * ttl)
 		Equal(w, p.Log.Count("lock lost"), 0)
+		w.That(slow.Load() > int64(2*ttl/callTime), "the server had time to spare, with %d calls", slow.Load())
 		w.That(w.Mini.TotalConnectionCount() < 60, "it opened %d connections", w.Mini.TotalConnectionCount())
 
 		calls := grantAfter(w, 0)
@@ -53,6 +56,10 @@ func grantAfter(w *World, callTime time.Duration) *atomic.Int64 {
 		isFor := func(kind store.Kind) bool { return Scripts[kind].SHA == args[0] }
 		if name != "EVALSHA" || !slices.ContainsFunc([]store.Kind{store.Acquire, store.Renew, store.Release, store.Check}, isFor) {
 			return false
+		}
+		if keys, _ := strconv.Atoi(args[1]); redistest.Slot(args[2]) != redistest.Slot(args[1+keys]) {
+			c.WriteError("CROSSSLOT Keys in request don't hash to the same slot") // which miniredis never says
+			return true
 		}
 		calls.Add(1)
 		core <- struct{}{}

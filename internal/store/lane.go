@@ -39,6 +39,7 @@ const (
 	// server from answering for seconds. It would look lost, and its copies would bury the
 	// server. So a lane allows a request firstSlots, and then more or fewer as answers come.
 	firstSlots, fewestSlots = 32, 4
+	quickAnswer             = silentAfter / 2
 	// workerIdle is about how long a goroutine waits for more work.
 	workerIdle = time.Second
 )
@@ -242,6 +243,9 @@ func (s *Store) serve(l *lane) {
 		if s.lanes.mu.Lock(); answered {
 			l.landLocked(slots, took)
 		}
+		if answered && took > quickAnswer && l.flights > maxFlights {
+			break // the others were slow, not lost, so there is no need for this many
+		}
 		if len(ops) > 1 && !l.boarding {
 			// Let those just answered fill the next request, and keep a new worker from taking the first few.
 			l.boarding = true
@@ -253,6 +257,8 @@ func (s *Store) serve(l *lane) {
 	}
 	if l.flights--; l.flights == 0 && len(l.queue) == 0 {
 		s.lanes.closeLocked(l)
+	} else if !l.gathered {
+		s.dispatchLocked(l)
 	}
 }
 
@@ -284,7 +290,7 @@ func (l *lane) takeLocked() (ops []*Op, slots int) {
 // landLocked follows the answer to a request for so many slots.
 func (l *lane) landLocked(slots int, took time.Duration) {
 	switch l.silentAt = 0; {
-	case took < silentAfter/2:
+	case took <= quickAnswer:
 		l.maxSlots = max(l.maxSlots, 2*slots)
 	case took > silentAfter:
 		l.maxSlots = max(fewestSlots, min(l.maxSlots, slots/2))
