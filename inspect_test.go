@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -51,11 +50,14 @@ func TestListTreatsThePrefixAsText(t *testing.T) {
 		p, other := w.Process(WithPrefix(`a*[b]?\:`), NonReentrant()), w.Process(WithPrefix("axxb!:"), NonReentrant())
 		other.Mutex("other").Lock()
 		w.Admin.HSet(ctx, `a*[b]?\:foreign`, "x", "y")
-		var wg sync.WaitGroup
-		for i := range ListPage + 10 {
-			wg.Go(p.Mutex(fmt.Sprint("job:", i)).Lock)
+		// Minimum holds need no renewals, which would make this a test of the machine's speed.
+		for first := 0; first < ListPage+10; first += 10 {
+			var locks []*Mutex
+			for i := range 10 {
+				locks = append(locks, p.Mutex(fmt.Sprint("job:", first+i), WithMinHold(time.Hour)))
+			}
+			w.OK(DoAll(ctx, locks, func(context.Context) error { return nil }))
 		}
-		wg.Wait()
 		Equal(w, len(w.List(p, "")), ListPage+10)
 		Equal(w, fmt.Sprint(w.List(p, "job:[12]")), "[job:1 job:2]")
 		for _, err := range p.List(ctx, "") {
