@@ -10,7 +10,7 @@
 -- The hold may also be a seat in a shared lock; lib/seat_members.lua then takes the place of
 -- lib/members.lua. A reader's borrowers only read, so they do not exclude each other.
 --
--- Uses: call try match int DONE BUSY NOT_OWNER REVOKED now run ledger lostAt closedUntil refuseClosed
+-- Uses: call match int DONE BUSY NOT_OWNER REVOKED now run ledger lostAt closedUntil refuseClosed
 --   takeFences leaveLine joinLine wakeFirst firstInLine forgotten storeTicket memberOf
 --   readGroup writeGroup renewOwner restoreOwner releaseOwner releaseGroup takeExpiry
 -- Defines: borrow renewShared leaveShared
@@ -62,11 +62,6 @@ do
     if secret then wakeFirst(key, lineOf(secret)) end
   end
 
-  -- leaveLoanLine does nothing if the key is not a lock's.
-  local function leaveLoanLine(key, owner)
-    if type(try('HGET', key, 'wait:' .. owner)) == 'string' then leaveLine(key, owner) end
-  end
-
   -- borrow enters a hold by its ticket.
   --   argument  "secret waits owner". waits is 1 to take a place in the loan's line
   --   Results   {DONE, fence, since, lock's owner, level, ms to its limit or -1};
@@ -78,7 +73,7 @@ do
     local member, line = memberOf(group, owner), lineOf(secret)
     local lender, level = lenderOf(group, secret)
     if revoked or not (member or lender and not group.admitsNone) then
-      leaveLoanLine(key, owner)
+      leaveLine(key, owner)
       return NOT_OWNER
     end
     if not member then
@@ -162,7 +157,7 @@ do
     if borrows == '0' and not (group and group.owner == owner) then
       return releaseOwner(key, owner .. ticket, keep, last == '0' and '' or last)
     elseif borrows == '1' and not index then
-      leaveLoanLine(key, owner)
+      leaveLine(key, owner)
       if group then wakeNext(key, group) end
       local replaced, emptied = forgotten(last ~= '0')
       return ledger and (replaced or emptied) and DONE or NOT_OWNER

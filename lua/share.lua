@@ -125,7 +125,7 @@ do
   releaseSeat = function(key, id, keep, last)
     local lock, seat = findSeat(key, id, last == '' and '0' or last, last ~= '', 1000)
     -- A late copy of an acquire may have put even a lease with a seat in the line.
-    if lock or call('TYPE', key).ok == 'hash' then leaveLine(key, id) end
+    leaveLine(key, id)
     local revoked = seat and (seat.state == WITHDRAWN or lock.revoked)
     if not seat or seat.state == KEPT then
       if lock then settle(lock) end

@@ -15,8 +15,9 @@
 --   ledger closedUntil expire remove lastFenceText takeFences
 -- Defines: leaveLine liveAfter joinLine channelOf wakeFirst handOver spareLine
 
+-- leaveLine does nothing if the waiter has no place, or the key is not a lock's.
 local function leaveLine(key, waiter)
-  local before, after = unpack(call('HMGET', key, 'prev:' .. waiter, 'next:' .. waiter))
+  local before, after = unpack(try('HMGET', key, 'prev:' .. waiter, 'next:' .. waiter))
   if not before then return end
   call('HDEL', key, 'prev:' .. waiter, 'next:' .. waiter, 'wait:' .. waiter)
   if before == after then -- both are the line's end
