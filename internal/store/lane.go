@@ -239,8 +239,10 @@ func (s *Store) serve(l *lane) {
 			s.finish(op, errBacklog)
 		}
 		answered := len(ops) > 0 && s.fly(t, ops)
-		took := s.Now() - sent
-		if s.lanes.mu.Lock(); answered {
+		s.lanes.mu.Lock()
+		l.looked = s.Now() // for what is queued while this worker yields
+		took := l.looked - sent
+		if answered {
 			l.landLocked(slots, took)
 		}
 		if answered && took > quickAnswer && l.flights > maxFlights {
