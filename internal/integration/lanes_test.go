@@ -2,8 +2,11 @@ package integration
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"runtime"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -54,4 +57,62 @@ func TestALaneThatStaysOpenDoesNotFindNewOperationsOverdue(t *testing.T) {
 			}
 		}
 	})
+}
+
+// shard is a Cluster of one primary, which has moved if its link is the second.
+type shard struct {
+	Process
+	rdb   *redis.ClusterClient
+	links [2]*Link
+	moved atomic.Bool
+	trip  atomic.Int64
+}
+
+// shardWith returns one on which a process has just taken so many locks.
+func shardWith(w *World, locks int, ttl time.Duration) *shard {
+	s := new(shard)
+	for i := range s.links {
+		_, s.links[i] = w.Connect(&redis.Options{})
+	}
+	s.rdb = redis.NewClusterClient(&redis.ClusterOptions{
+		PoolSize: 200, PipelinePoolSize: 200, // a wait for the pool takes a timer that all tests share, which fake time forbids
+		ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) {
+			addr := "127.0.0.1:1"
+			if s.moved.Load() {
+				addr = "127.0.0.1:2"
+			}
+			return []redis.ClusterSlot{{End: 16383, Nodes: []redis.ClusterNode{{Addr: addr}}}}, nil
+		},
+		Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			link := s.links[0]
+			if strings.HasSuffix(addr, ":2") {
+				link = s.links[1]
+			}
+			conn, err := link.Dial(ctx, network, addr)
+			return farConn{conn, &s.trip}, err
+		},
+	})
+	s.Process = w.OnNew(s.rdb, remutex.WithTTL(ttl), remutex.NonReentrant())
+	w.Free(s.Mutex("first"))
+	grantAfter(w, 0)
+	var wg sync.WaitGroup
+	for i := range locks {
+		wg.Go(s.Mutex(fmt.Sprint(i)).Lock)
+	}
+	wg.Wait()
+	return s
+}
+
+func TestAServerThatIsFarButNotBusyGetsFullRequests(t *testing.T) {
+	for trip, ttl := range map[time.Duration]time.Duration{250 * time.Millisecond: 6 * time.Second, 450 * time.Millisecond: 15 * time.Second} {
+		t.Run(trip.String(), func(t *testing.T) {
+			InFakeTime(t, func(w *World) {
+				s := shardWith(w, 2000, ttl)
+				s.trip.Store(int64(trip))
+				time.Sleep(2 * ttl)
+				s.trip.Store(0)
+				Equal(w, s.Log.Count("lock lost"), 0)
+			})
+		})
+	}
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"runtime"
 	"sync"
 	"time"
@@ -40,6 +41,8 @@ const (
 	// server. So a lane allows a request firstSlots, and then more or fewer as answers come.
 	firstSlots, fewestSlots = 32, 4
 	quickAnswer             = silentAfter / 2
+	// maxDistance is the longest round trip that is not put down to load.
+	maxDistance = 2 * silentAfter
 	// workerIdle is about how long a goroutine waits for more work.
 	workerIdle = time.Second
 )
@@ -81,7 +84,8 @@ type lane struct {
 	maxSlots int  // of one request
 	boarding bool // a worker is on its way to take the queue
 	departed Instant
-	looked   Instant // at the clock, which spares each operation doing so
+	fastest  time.Duration // of its answers
+	looked   Instant       // at the clock, which spares each operation doing so
 	// silentAt is when the lane counts as silent, unless an answer comes; zero if none is awaited.
 	silentAt Instant
 	fresh    bool // the latest request did without the pool
@@ -291,8 +295,11 @@ func (l *lane) takeLocked() (ops []*Op, slots int) {
 
 // landLocked follows the answer to a request for so many slots.
 func (l *lane) landLocked(slots int, took time.Duration) {
+	// An answer that takes as long as the fastest did tells of distance, which sending less does not shorten.
+	distant := took < maxDistance && (took-l.fastest).Abs() < l.fastest/8
+	l.fastest = min(took, cmp.Or(l.fastest, took))
 	switch l.silentAt = 0; {
-	case took <= quickAnswer:
+	case took <= quickAnswer || distant:
 		l.maxSlots = max(l.maxSlots, 2*slots)
 	case took > silentAfter:
 		l.maxSlots = max(fewestSlots, min(l.maxSlots, slots/2))
