@@ -116,3 +116,18 @@ func TestAServerThatIsFarButNotBusyGetsFullRequests(t *testing.T) {
 		})
 	}
 }
+
+func TestRenewalsDoNotWaitForAFrozenPrimaryThatWasReplaced(t *testing.T) {
+	const ttl = 9 * time.Second
+	InFakeTime(t, func(w *World) {
+		s := shardWith(w, 2000, ttl)
+		time.Sleep(ttl/3 - 100*time.Millisecond)
+		s.links[0].Silence()
+		defer s.links[0].Heal()
+		time.Sleep(time.Second)
+		s.moved.Store(true)
+		s.rdb.ReloadState(context.Background())
+		time.Sleep(ttl)
+		Equal(w, s.Log.Count("lock lost"), 0)
+	})
+}

@@ -2,7 +2,9 @@ package store
 
 import (
 	"cmp"
+	"context"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -234,11 +236,15 @@ func (s *Store) serve(l *lane) {
 	l.boarding = false
 	for len(l.queue) > 0 && !l.boarding && !l.gathered {
 		sent := s.Now()
+		moved := s.takeMovedLocked(l, sent)
 		overdue := l.takeOverdueLocked(sent)
 		ops, slots := l.takeLocked()
 		t := l.departLocked(sent, ops)
 		s.dispatchLocked(l)
 		s.lanes.mu.Unlock()
+		for _, op := range moved {
+			s.route(op)
+		}
 		for _, op := range overdue {
 			s.finish(op, errBacklog)
 		}
@@ -266,6 +272,24 @@ func (s *Store) serve(l *lane) {
 	} else if !l.gathered {
 		s.dispatchLocked(l)
 	}
+}
+
+// takeMovedLocked takes from a silent lane the operations whose slots now have another primary.
+// At the pace of such a lane they would wait for seconds, and their leases would send no others.
+func (s *Store) takeMovedLocked(l *lane, now Instant) (moved []*Op) {
+	if s.cluster == nil || !l.silent(now) {
+		return nil
+	}
+	l.queue = slices.DeleteFunc(l.queue, func(op *Op) bool {
+		// The slot map has been loaded, so this does not wait.
+		primary, err := s.cluster.MasterForKey(context.Background(), op.Key)
+		if err != nil || primary == l.primary {
+			return false
+		}
+		moved = append(moved, op)
+		return true
+	})
+	return moved
 }
 
 // takeOverdueLocked takes the operations that have waited too long. That bounds the queue however long an outage lasts.
