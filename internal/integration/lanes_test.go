@@ -14,6 +14,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/remutex/remutex"
+	"github.com/remutex/remutex/internal/store"
 	. "github.com/remutex/remutex/internal/testworld"
 )
 
@@ -129,5 +130,18 @@ func TestRenewalsDoNotWaitForAFrozenPrimaryThatWasReplaced(t *testing.T) {
 		s.rdb.ReloadState(context.Background())
 		time.Sleep(ttl)
 		Equal(w, s.Log.Count("lock lost"), 0)
+	})
+}
+
+func TestALaneThatOnlyAHungRequestKeepsOpenDoesNotFindADoAllOverdue(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.ColdProcess(&redis.Options{ReadTimeout: time.Minute})
+		w.Free(p.Mutex("a"))
+		hung := p.Link.Tap(store.Release, Reply)
+		defer hung.Pass()
+		w.Free(p.Mutex("a"))
+		time.Sleep(10 * time.Second)
+		w.OK(remutex.DoAll(ctx, []*remutex.Mutex{p.Mutex("a"), p.Mutex("b")}, func(context.Context) error { return nil }))
+		Equal(w, p.Log.Count("\n"), 0)
 	})
 }

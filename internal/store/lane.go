@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"runtime"
 	"slices"
@@ -9,45 +8,12 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/remutex/remutex/internal/server"
 )
 
-const (
-	// headway is how long a lane's next request waits for the one before it to
-	// land. Operations that arrive meanwhile go out together. A near server thus
-	// gets full batches, and a far one several requests at a time.
-	headway = 300 * time.Microsecond
-	// fullBatch operations for each request under way leave without waiting, so
-	// that Redis runs one batch while this process works on another.
-	fullBatch = 16
-	// maxFlights is how many requests one lane has under way, unless they hang.
-	maxFlights = 8
-	// stallAfter is the headway of a lane that has that many.
-	stallAfter = 100 * time.Millisecond
-	// A lane that has had no answer for silentAfter may be using dead connections.
-	// It then sends a request each silentHeadway, every other one on a new
-	// connection, and has up to maxHungFlights under way.
-	silentAfter    = 400 * time.Millisecond
-	silentHeadway  = 250 * time.Millisecond
-	maxHungFlights = 64
-	// Each prefix has its own lanes, and behind a proxy or a wrapper each slot does. Thousands
-	// of them would bury a server that is merely slow, so past fewLanes they share that pace.
-	fewLanes = 16
-	// maxQueueTime is how long an operation may wait in its lane. Its sender may have given up.
-	maxQueueTime = 5 * time.Second
-	// maxFlightOps bounds one request, which is a pipeline of script calls.
-	maxFlightOps = 1024
-	// Each slot in a request takes a call of its own, so a request for many can keep a busy
-	// server from answering for seconds. It would look lost, and its copies would bury the
-	// server. So a lane allows a request firstSlots, and then more or fewer as answers come.
-	firstSlots, fewestSlots = 32, 4
-	quickAnswer             = silentAfter / 2
-	// maxDistance is the longest round trip that is not put down to load.
-	maxDistance = 2 * silentAfter
-	// workerIdle is about how long a goroutine waits for more work.
-	workerIdle = time.Second
-)
+// This file queues operations, and has workers send them. pace.go says when, and how many at a time.
+
+// workerIdle is about how long a goroutine waits for more work.
+const workerIdle = time.Second
 
 // class keeps apart the operations that must not delay each other: no crowd of
 // waiters holds up a renewal, and no wait for a replica that lags holds up anything.
@@ -95,8 +61,6 @@ type lane struct {
 	timer    *time.Timer
 }
 
-func (l *lane) silent(now Instant) bool { return l.silentAt != 0 && now >= l.silentAt }
-
 type lanes struct {
 	mu     sync.Mutex
 	byKey  map[laneKey]*lane
@@ -114,12 +78,12 @@ func (ls *lanes) init() {
 }
 
 // openLocked returns the lane with this key, which may be a new one.
-func (ls *lanes) openLocked(key laneKey) *lane {
+func (ls *lanes) openLocked(key laneKey, now func() Instant) *lane {
 	if ls.latest != nil && ls.latest.laneKey == key {
 		return ls.latest
 	}
 	if ls.latest = ls.byKey[key]; ls.latest == nil {
-		l := &lane{laneKey: key, maxSlots: firstSlots}
+		l := &lane{laneKey: key, maxSlots: firstSlots, looked: now()}
 		l.queue, ls.latest, ls.byKey[key] = l.firstOp[:0], l, l
 		ls.count[key.class]++
 	}
@@ -135,12 +99,12 @@ func (ls *lanes) closeLocked(l *lane) {
 func (s *Store) enqueue(key laneKey, op *Op) {
 	s.lanes.mu.Lock()
 	defer s.lanes.mu.Unlock()
-	l := s.lanes.openLocked(key)
+	l := s.lanes.openLocked(key, s.Now)
 	l.queue = append(l.queue, op)
 	if s.lanes.gathering == 0 {
 		s.dispatchLocked(l)
 	} else if !l.gathered {
-		l.gathered, s.lanes.gathered = true, append(s.lanes.gathered, l)
+		l.gathered, l.looked, s.lanes.gathered = true, s.Now(), append(s.lanes.gathered, l)
 	}
 	op.queued = l.looked
 }
@@ -170,19 +134,10 @@ func (s *Store) dispatchLocked(l *lane) {
 		return
 	}
 	if l.flights > 0 {
-		now, next := s.Now(), l.departed
-		switch l.looked = now; {
-		case l.silent(now):
-			next += min(silentHeadway*time.Duration(1+s.lanes.count[l.class]/fewLanes), maxQueueTime)
-		case l.flights >= maxFlights:
-			next += stallAfter
-		case l.flights == 1 && l.queue[len(l.queue)-1].freesPermits():
-		case len(l.queue) < fullBatch*l.flights:
-			next += headway
-		}
-		if next > now {
+		l.looked = s.Now()
+		if wait := l.nextDepartureLocked(l.looked, s.lanes.count[l.class]) - l.looked; wait > 0 {
 			if l.timer == nil {
-				l.timer = time.AfterFunc(next-now, func() { s.redispatch(l) })
+				l.timer = time.AfterFunc(wait, func() { s.redispatch(l) })
 			}
 			return
 		}
@@ -290,62 +245,4 @@ func (s *Store) takeMovedLocked(l *lane, now Instant) (moved []*Op) {
 		return true
 	})
 	return moved
-}
-
-// takeOverdueLocked takes the operations that have waited too long. That bounds the queue however long an outage lasts.
-func (l *lane) takeOverdueLocked(now Instant) (overdue []*Op) {
-	n := 0
-	for n < len(l.queue) && (l.flights > maxHungFlights || l.queue[n].queued != 0 && now-l.queue[n].queued > maxQueueTime) {
-		n++
-	}
-	overdue, l.queue = l.queue[:n], l.queue[n:]
-	return overdue
-}
-
-// takeLocked takes the next request's operations, and says how many slots they have at most.
-func (l *lane) takeLocked() (ops []*Op, slots int) {
-	n := 0
-	for ; n < min(len(l.queue), maxFlightOps); n++ {
-		if n == 0 || l.queue[n].slot != l.queue[n-1].slot {
-			if slots == l.maxSlots {
-				break
-			}
-			slots++
-		}
-	}
-	ops, l.queue = l.queue[:n:n], l.queue[n:]
-	return ops, slots
-}
-
-// landLocked follows the answer to a request for so many slots.
-func (l *lane) landLocked(slots int, took time.Duration) {
-	// An answer that takes as long as the fastest did tells of distance, which sending less does not shorten.
-	distant := took < maxDistance && (took-l.fastest).Abs() < l.fastest/8
-	l.fastest = min(took, cmp.Or(l.fastest, took))
-	switch l.silentAt = 0; {
-	case took <= quickAnswer || distant:
-		l.maxSlots = max(l.maxSlots, 2*slots)
-	case took > silentAfter:
-		l.maxSlots = max(fewestSlots, min(l.maxSlots, slots/2))
-	}
-}
-
-// departLocked returns the way in which ops are to be sent now.
-func (l *lane) departLocked(now Instant, ops []*Op) sendMode {
-	l.fresh, l.departed = l.silent(now) && !l.fresh, now
-	if l.silentAt == 0 {
-		if l.silentAt = now + silentAfter; l.class == probes {
-			l.silentAt += server.AckTimeout
-		}
-	}
-	if l.timer != nil {
-		l.timer.Stop()
-		l.timer = nil
-	}
-	t := sendMode{laneKey: l.laneKey, fresh: l.fresh}
-	for _, op := range ops {
-		op.leave()
-		t.fresh, t.survey = t.fresh || op.fresh, t.survey || op.survey
-	}
-	return t
 }

@@ -94,7 +94,7 @@ type Op struct {
 	voided  bool           // it has run and its result was discarded, so it must not be reported as never sent
 	mute    bool           // it ran where no message can follow
 	primary *redis.Client  // of its lane
-	queued  Instant        // roughly; zero if its lane was idle
+	queued  Instant        // roughly
 	closure server.Closure // that keeps an Acquire from being tried
 }
 
