@@ -18,6 +18,7 @@ func TestMain(m *testing.M) {
 		main()
 		return
 	}
+	redistest.AwaitQuiet()
 	goleak.VerifyTestMain(m)
 }
 

@@ -83,9 +83,6 @@ type rig struct {
 // starting counts the tests that are starting servers, which takes enough CPU to upset the timing of others.
 var starting atomic.Int64
 
-// turns lets the tests begin one by one. Their first requests, all at once, would take a second of both cores.
-var turns = time.Tick(30 * time.Millisecond)
-
 func start(t *testing.T, layout redistest.Layout, args ...string) *rig {
 	t.Helper()
 	if runtime.GOOS != "linux" {
@@ -100,7 +97,7 @@ func start(t *testing.T, layout redistest.Layout, args ...string) *rig {
 		r.Group = redistest.Run(t, layout.Start, args...)
 	}()
 	r.eventually("the other tests' servers", func() bool { return starting.Load() == 0 })
-	<-turns
+	r.awaitTurn()
 	r.primary.Store(r.Servers[0])
 	return r
 }
