@@ -172,7 +172,7 @@ type ownedLease struct {
 
 // newLease starts one for h, whose cfg is set. Unless it is to wait, it is for a single try.
 func (o *owners) newLease(h *hold, reason *waitReason, extra *store.Extra, wait bool) *ownedLease {
-	l := &ownedLease{acquisition: acquisition{reason: reason, inLine: wait, crowded: h.ready != nil}, owners: o}
+	l := &ownedLease{reason: reason, inLine: wait, crowded: h.ready != nil, owners: o}
 	l.start(o.dog, h.cfg, h.lock.key, extra, l)
 	return l
 }

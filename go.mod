@@ -1,20 +1,20 @@
 module github.com/remutex/remutex
 
-go 1.26.0
+go 1.27.0
 
 require (
-	github.com/alicebob/miniredis/v2 v2.40.0
+	github.com/alicebob/miniredis/v2 v2.41.0
 	github.com/cenkalti/backoff/v4 v4.3.0
-	github.com/creack/pty v1.1.24
-	github.com/petermattis/goid v0.0.0-20261109124353-7cfa343ad0ab
-	github.com/redis/go-redis/v9 v9.24.0
+	github.com/creack/pty v1.1.25
+	github.com/petermattis/goid v0.0.0-20261202000921-637b57f4e54c
+	github.com/redis/go-redis/v9 v9.24.1
 	github.com/spf13/cobra v1.10.2
-	github.com/spf13/pflag v1.0.9
-	github.com/yuin/gopher-lua v1.1.1
+	github.com/spf13/pflag v1.1.0
+	github.com/yuin/gopher-lua v1.1.2
 	go.uber.org/goleak v1.3.0
 	golang.org/x/sync v0.25.0
-	golang.org/x/sys v0.50.0
-	golang.org/x/term v0.48.0
+	golang.org/x/sys v0.51.0
+	golang.org/x/term v0.49.0
 )
 
 require (

@@ -75,8 +75,7 @@ func compare(w *World, seed uint64, weights []int64, acquire acquireFunc, enter,
 				return err
 			})
 		}
-		time.Sleep(3 * time.Millisecond) // a turn, which is less than any backoff
-		synctest.Wait()
+		synctest.Sleep(3 * time.Millisecond) // a turn, which is less than any backoff
 		for i := range callers {
 			if c := &callers[i]; c.used && !c.inside {
 				w.That(len(c.real) == len(c.model), "seed %d, step %d: caller %d is inside: %t", seed, step, i, len(c.real) == 1)

@@ -52,8 +52,7 @@ func TestWithoutPubSubWaitersPollAndAskAgainLater(t *testing.T) {
 				Equal(w, rival.Log.Count("\n"), 1)
 
 				allowed.Store(true)
-				time.Sleep(time.Minute)
-				synctest.Wait()
+				synctest.Sleep(time.Minute)
 				Equal(w, handOverTime(w, holder, rival), 0)
 			})
 		})
