@@ -29,6 +29,7 @@ func BenchmarkUncontended(b *testing.B) {
 		return h
 	}
 	lender, noted := must(locks.Mutex("lent").Acquire(ctx)), locks.Mutex("n", WithNote("order 7"))
+	b.Cleanup(func() { _ = lender.Release() })
 	loan, err := locks.Export(lender.Share(ctx))
 	if err != nil {
 		b.Fatal(err)

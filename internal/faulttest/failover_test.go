@@ -350,19 +350,22 @@ func TestAHolderReclaimsItsLockOnAServerThatIsThePrimaryAgain(t *testing.T) {
 }
 
 func TestAProcessThatLocksOnceDuringAPlannedFailover(t *testing.T) {
-	r := start(t, watched)
-	leaving := r.process()
-	h := leaving.hold("n")
-	r.failOver(r.shard("n"))
-	tried := make(chan error, 1)
-	go func() {
-		got, err := r.process().try("n") // it meets the old primary's pause, and then the new one's closure
-		if !got && err == nil {
-			err = errors.New("the lock is still taken")
-		}
-		tried <- err
-	}()
-	h.keptAndUnlocked()
-	r.ok(leaving.Close())
-	r.ok(<-tried)
+	// With lingering it is Close that sends the release, which the old primary then takes with it.
+	each(t, map[string]time.Duration{"released": 0, "lingering": time.Minute}, func(t *testing.T, linger time.Duration) {
+		r := start(t, watched)
+		leaving := r.process()
+		h := leaving.hold("n", remutex.WithLinger(linger))
+		r.failOver(r.shard("n"))
+		tried := make(chan error, 1)
+		go func() {
+			got, err := r.process().try("n") // it meets the old primary's pause, and then the new one's closure
+			if !got && err == nil {
+				err = errors.New("the lock is still taken")
+			}
+			tried <- err
+		}()
+		h.keptAndUnlocked()
+		r.ok(leaving.Close())
+		r.ok(<-tried)
+	})
 }
