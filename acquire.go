@@ -187,6 +187,7 @@ func (a *acquisition) askLocked(now instant) {
 	if a.unsent.Load() == 0 {
 		op := a.opLocked(store.Acquire, a)
 		op.Queue, op.ManyFences, op.Keep = a.inLine, a.crowded || a.cfg.linger != 0, a.cfg.minHold
+		a.pending++
 		a.dog.store.Submit(op)
 	}
 }
@@ -203,6 +204,7 @@ func (a *acquisition) Receive(op *store.Op) {
 
 	now := a.lock()
 	defer a.advanceAndUnlock(now)
+	a.pending--
 	// Only a request that never left, a try that found the lock taken, and a ticket of no use wrote nothing.
 	if a.asked, a.answered = 0, true; !store.NeverSent(op.Err) && !void && (a.inLine || !busy) {
 		a.rule.AcquireMayHaveRun(now)

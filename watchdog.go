@@ -34,6 +34,7 @@ type liveLease struct {
 
 	mu      sync.Mutex
 	rule    lease.Lease
+	pending int32        // its acquires and releases that have had no answer
 	unowned bool         // a release has found the lock not to be its own
 	state   lease.State  // the rule's, when advanceLocked last looked
 	cfg     *config      // the current holder's; all of them agree on sameLease
@@ -80,6 +81,7 @@ func (l *liveLease) advanceLocked(now instant) {
 		case lease.SendRenewal, lease.SendNestedUnlock:
 			l.sendLocked(store.Renew, now, action == lease.SendNestedUnlock)
 		case lease.SendRelease:
+			l.pending++
 			l.sendLocked(store.Release, now, false)
 		case lease.ReportLoss:
 			l.reportLossLocked()
@@ -158,6 +160,7 @@ func (l *liveLease) Receive(op *store.Op) {
 		failed = failed && l.rule.IsHeld(now)
 		l.rule.RenewalAnswered(now, answer)
 	} else {
+		l.pending--
 		// If a lease that was never granted is denied its release, the acquire has reported the same.
 		failed = failed && l.state == lease.Releasing && (answer.Outcome != lease.Denied || l.rule.WasGranted())
 		l.unowned = l.unowned || l.state == lease.Releasing && answer.Outcome == lease.NotOwner

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/remutex/remutex/internal/store"
@@ -88,6 +89,38 @@ func TestARetryThatRunsAfterTheReleaseLeavesNoLock(t *testing.T) {
 		w.OK(p.Close())
 		Equal(w, w.Exists("n"), false)
 	})
+}
+
+func TestAnUnlockOutwaitsARetryThatItsReleaseHasOvertaken(t *testing.T) {
+	for _, late := range []time.Duration{100 * time.Millisecond, time.Minute} {
+		t.Run(late.String(), func(t *testing.T) {
+			InFakeTime(t, func(w *World) {
+				mu, p := w.Process().Mutex("n"), w.Process()
+				mu.Lock()
+				waiter := Visit(ctx, p.Mutex("n"), nil)
+				time.Sleep(time.Second)
+				retry := p.Link.Tap(store.Acquire, Request)
+				<-retry.Caught
+				mu.Unlock()
+				synctest.Sleep(time.Millisecond) // the waiter has been and gone
+				Equal(w, w.Exists("n"), false)
+
+				// The retry takes the lock again, and the release that follows it is slow.
+				second := p.Link.Tap(store.Release, Request)
+				began := time.Now()
+				go func() {
+					time.Sleep(late / 2)
+					retry.Pass()
+					time.Sleep(late / 2)
+					second.Pass()
+				}()
+				w.OK(<-waiter)
+				Equal(w, time.Since(began).Round(10*time.Millisecond), min(late, 250*time.Millisecond))
+				w.Free(mu)
+				time.Sleep(late)
+			})
+		})
+	}
 }
 
 func TestAnAcquireThatRunsAfterItsReleasesFailedIsReleasedAgain(t *testing.T) {

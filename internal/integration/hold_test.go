@@ -59,8 +59,8 @@ func taken(w *World, from context.Context, mu *Mutex) {
 	w.Is(err, ErrBusy)
 }
 
-// freeSoon is for a lock that somebody has waited for. A waiter may have had two requests under
-// way, and if the second runs after its unlock, it has the lock until its answer is back.
+// freeSoon is for a lock that somebody has waited for. A waiter's request may take it after
+// the waiter has given up, or later than an unlock waits for, until its answer is back.
 func freeSoon(w *World, mu *Mutex) {
 	w.Helper()
 	w.OK(<-Visit(w.Within(2*time.Second), mu, nil))
