@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	. "github.com/remutex/remutex"
 	"github.com/remutex/remutex/internal/store"
 	. "github.com/remutex/remutex/internal/testworld"
 )
@@ -75,15 +76,22 @@ func TestReplayedRequestsLeaveEveryHoldAlone(t *testing.T) {
 	})
 }
 
+// handOverPastARetry has p wait for a lock, and hands it the lock while one of its requests is held back.
+func handOverPastARetry(w *World, p Process) (mu *Mutex, waiter <-chan error, retry *Tap) {
+	mu = w.Process().Mutex("n")
+	mu.Lock()
+	waiter = Visit(ctx, p.Mutex("n"), nil)
+	time.Sleep(time.Second)
+	retry = p.Link.Tap(store.Acquire, Request)
+	<-retry.Caught
+	mu.Unlock()
+	return mu, waiter, retry
+}
+
 func TestARetryThatRunsAfterTheReleaseLeavesNoLock(t *testing.T) {
 	InFakeTime(t, func(w *World) {
-		mu, p := w.Process().Mutex("n"), w.Process()
-		mu.Lock()
-		waiter := Visit(ctx, p.Mutex("n"), nil)
-		time.Sleep(time.Second)
-		retry := p.Link.Tap(store.Acquire, Request)
-		<-retry.Caught
-		mu.Unlock()
+		p := w.Process()
+		_, waiter, retry := handOverPastARetry(w, p)
 		w.OK(<-waiter)
 		retry.Pass()
 		w.OK(p.Close())
@@ -95,13 +103,8 @@ func TestAnUnlockOutwaitsARetryThatItsReleaseHasOvertaken(t *testing.T) {
 	for _, late := range []time.Duration{100 * time.Millisecond, time.Minute} {
 		t.Run(late.String(), func(t *testing.T) {
 			InFakeTime(t, func(w *World) {
-				mu, p := w.Process().Mutex("n"), w.Process()
-				mu.Lock()
-				waiter := Visit(ctx, p.Mutex("n"), nil)
-				time.Sleep(time.Second)
-				retry := p.Link.Tap(store.Acquire, Request)
-				<-retry.Caught
-				mu.Unlock()
+				p := w.Process()
+				mu, waiter, retry := handOverPastARetry(w, p)
 				synctest.Sleep(time.Millisecond) // the waiter has been and gone
 				Equal(w, w.Exists("n"), false)
 
