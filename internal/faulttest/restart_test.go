@@ -163,6 +163,17 @@ func TestANewServerIsWaitedForOnce(t *testing.T) {
 	})
 }
 
+// Each prefix has its own record of a node, and one that is first used later dates the node's start later.
+func TestALaterDateForAStartClosesNoOtherPrefix(t *testing.T) {
+	r := start(t, cluster)
+	first, late := r.process(remutex.WithRestartGrace(0)), r.process(remutex.WithRestartGrace(0))
+	first.visit("{n}")
+	late.visit("{n}", remutex.WithPrefix("other:"))
+	late.visit("{n}")
+	r.within(0, func() { first.visit("{n}") })
+	r.that(first.log.String() == "", "it has logged a fault")
+}
+
 func TestASlotThatHasMovedIsNotWaitedFor(t *testing.T) {
 	r := start(t, cluster)
 	old := r.process()

@@ -37,6 +37,9 @@ type Caller struct {
 	Acks  int
 }
 
+// byDefault has the default settings and the shortest TTL.
+var byDefault = Caller{Grace: AutoGrace, Acks: AutoAcks}
+
 // Cause is why a server is closed.
 type Cause uint8
 
@@ -116,13 +119,27 @@ func AfterLostGrants(longest time.Duration) time.Duration {
 	return max(ReclaimTime, min(longest, othersTTL))
 }
 
-// Opens returns when the server opens for a client with default settings and the
-// shortest TTL, or zero if it has. Ledgers show that to clients that read no record.
-func (s *Server) Opens(now Instant) Time {
-	if s.record.Closed > s.clock(now) {
-		return s.record.Closed
+// LedgerClosure is what a client tells the ledgers about closures. A time that has passed is zero.
+type LedgerClosure struct {
+	// Opens is when the server opens for a client with default settings and the
+	// shortest TTL. Ledgers show that to clients that have not read the record.
+	Opens Time
+	// Weighed is the latest such time on record, up to which this client may ignore a ledger.
+	// It lies after Opens once an earlier date has been found for the event. It must not be
+	// written in its place, or it would close the server to those who know only the earlier date.
+	Weighed Time
+}
+
+// LedgerClosure returns the one that applies now.
+func (s *Server) LedgerClosure(now Instant) LedgerClosure {
+	if s.record.Closed <= s.clock(now) {
+		return LedgerClosure{}
 	}
-	return 0
+	c := LedgerClosure{Weighed: s.record.Closed}
+	if opens, _ := s.opens(byDefault); opens > s.clock(now) {
+		c.Opens = min(opens, c.Weighed)
+	}
+	return c
 }
 
 func (s *Server) opens(c Caller) (opens Time, cause Cause) {
@@ -172,7 +189,7 @@ func (s *Server) followClosure(now Time) {
 	r.Switched = min(r.Switched, now)
 	r.Settled = r.Settled || now >= r.settles()
 	r.Closed = min(r.Closed, now.add(othersTTL))
-	if opens, _ := s.opens(Caller{Grace: AutoGrace, Acks: AutoAcks}); opens > now {
+	if opens, _ := s.opens(byDefault); opens > now {
 		r.Closed = max(r.Closed, opens)
 	}
 }

@@ -37,7 +37,7 @@ func (r *request) header() string {
 	} else {
 		b = appendInts(b, int64(r.stamp))
 	}
-	return string(appendInts(append(b, ' '), millis(r.ttl), int64(r.opens)))
+	return string(appendInts(append(b, ' '), millis(r.ttl), int64(r.ledgerClosure.Opens), int64(r.ledgerClosure.Weighed)))
 }
 
 // losses is the end of c's header, on a server that may lose ledgers; see lua/lib/ledger.lua.

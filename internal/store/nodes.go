@@ -84,14 +84,14 @@ type assumptions struct {
 	met   Instant
 	plan  server.Plan
 
-	parent     string
-	stamp      server.Time
-	replicated bool
-	recheck    bool // the eviction policy is due for a check
-	closed     bool // even to a lock with the shortest TTL
-	opens      server.Time
-	dating     dating // zero unless the request follows a survey
-	lacks      [server.Subscribe + 1]bool
+	parent        string
+	stamp         server.Time
+	replicated    bool
+	recheck       bool // the eviction policy is due for a check
+	closed        bool // even to a lock with the shortest TTL
+	ledgerClosure server.LedgerClosure
+	dating        dating // zero unless the request follows a survey
+	lacks         [server.Subscribe + 1]bool
 }
 
 // unsurveyed matches no server.
@@ -114,7 +114,7 @@ func (ns *nodes) assume(t sendMode, ops []*Op, now Instant) (b assumptions, curr
 	record, stored := p.Record(), p.stored[t.prefix]
 	b = assumptions{
 		Facts: p.Facts(), known: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now), lacks: lacks,
-		stamp: stored.held, replicated: p.Replicas() > 0, parent: record.Parent, opens: p.Opens(now),
+		stamp: stored.held, replicated: p.Replicas() > 0, parent: record.Parent, ledgerClosure: p.LedgerClosure(now),
 		recheck: (t.class >= checks || now-p.policyChecked > policyCheckEvery) && p.Facts().Policy != server.UnknownPolicy,
 	}
 	caller := server.Caller{Grace: t.grace, Acks: t.acks}
@@ -198,7 +198,7 @@ func (ns *nodes) learn(t sendMode, before *nodeName, ledger string, r server.Rep
 		p.policyChanged = r.Received
 	}
 	n.ledger, n.heard, p.policyChecked = ledger, max(n.heard, r.Sent), max(p.policyChecked, r.Sent)
-	return p, *p.Record(), p.Opens(r.Received)
+	return p, *p.Record(), p.LedgerClosure(r.Received).Opens
 }
 
 // withIDLocked returns a node whose primary was the Cluster node with this id, if there is one.

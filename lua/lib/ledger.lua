@@ -6,6 +6,7 @@
 --   KEYS[1]      the ledger. While a Cluster slot migrates only one key can be
 --                reached; the caller then repeats the lock's key here.
 --   recordOpens  when the closure in the server's record ends, or 0
+--   weighed      the latest end that the record has had, or 0 once that has passed
 --   losses       '' unless this ledger could be lost, or be replaced by an older
 --                copy, with nothing in INFO to show it. Then
 --                " asked lostBy seen forAll forCaller grace"
@@ -18,7 +19,7 @@
 --   The script ends here with {0} if the caller must find out lostBy, and with an
 --   empty list if the server's record has changed.
 --
--- Uses: call try match unpack int now run primaryID stamp callTTL recordOpens losses
+-- Uses: call try match unpack int now run primaryID stamp callTTL recordOpens weighed losses
 -- Defines: ledger mark marksExtensions grantRun grantPrimaryID closedUntil closedBecause
 --   lostAt longestTTL raiseMark
 
@@ -80,7 +81,7 @@ if ledger then
     if ends > now then closedUntil, closedBecause = ends, forgot and 2 or 1 end
   end
   -- The caller has weighed the closures that it knows of, and its options may exempt it from them.
-  if written > opens and written > closedUntil then closedUntil, closedBecause = written, 0 end
+  if written > opens and written > closedUntil and written > tonumber(weighed) then closedUntil, closedBecause = written, 0 end
   -- Write the closure down for the other slots of a Cluster, and for clients that read no record.
   if opens > now and opens > written then
     try('HSET', ledger, 'closed', int(opens))
