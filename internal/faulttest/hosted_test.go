@@ -351,6 +351,34 @@ func TestHostedAFailoverBehindAProxyLetsNobodyIn(t *testing.T) {
 	})
 }
 
+// Without replication ids only a ledger shows a promotion, and a new prefix has none.
+func TestHostedANewPrefixDoesNotEndTheWaitAfterAFailover(t *testing.T) {
+	hosted(t)
+	r := startBehind(t, noReplicationID, pair)
+	primary, replica := r.Servers[0], r.Servers[1]
+	brief, newPrefix := remutex.WithTTL(time.Second), remutex.WithPrefix("new:")
+	p := r.process(brief)
+	p.visit("n")
+	r.eventually("the replica", func() bool {
+		return primary.Admin.Wait(ctx, 1, time.Second).Val() == 1 && replica.Admin.Exists(ctx, ledger).Val() == 1 &&
+			replica.Admin.Exists(ctx, "remutex:n").Val() == 0
+	})
+	r.Network.Cut(replica.Machine)
+	h := p.hold("n", remutex.WithTTL(20*time.Second))
+	r.Network.Cut(replica.Machine, h.machine)
+	primary.Kill()
+	r.ok(replica.Promote())
+	r.proxy.SwitchTo(replica)
+
+	rival := r.process(brief)
+	rival.status()
+	r.process(brief).visit("n", newPrefix)
+	soon, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	_, _ = rival.Mutex("other", newPrefix).TryLockContext(soon) // it has read that prefix's record
+	h.rival(rival).enters()
+}
+
 func TestHostedEvictionOnAServerThatDoesNotTellItsPolicy(t *testing.T) {
 	hosted(t)
 	type eviction struct {

@@ -119,11 +119,19 @@ func merge(mine Record, checked Time, rep *Report) Record {
 	if mine.Stamp > theirs.Stamp || forgetful {
 		r = mine
 	}
-	r.Parent = max(mine.Parent, theirs.Parent) // one may be empty; see describes
-	r.Boot, r.Seen = min(mine.Boot, theirs.Boot), min(mine.Seen, theirs.Seen)
+	// One may have no parent; see describes. It may be that of a prefix whose ledger did not show the
+	// promotion, and so it says nothing of when that closure began or whether it is over.
+	switch {
+	case mine.Parent == theirs.Parent:
+		r.Seen, r.Settled = min(mine.Seen, theirs.Seen), mine.Settled || theirs.Settled
+	case theirs.Parent == "":
+		r.Parent, r.Seen, r.Settled = mine.Parent, mine.Seen, mine.Settled
+	default:
+		r.Parent, r.Seen, r.Settled = theirs.Parent, theirs.Seen, theirs.Settled
+	}
+	r.Boot, r.Inherited = min(mine.Boot, theirs.Boot), mine.Inherited || theirs.Inherited
 	r.Forgot, r.LongestMS = earliest(mine.Forgot, theirs.Forgot), max(mine.LongestMS, theirs.LongestMS)
 	r.Closed, r.Switched = max(mine.Closed, theirs.Closed), max(mine.Switched, theirs.Switched)
-	r.Inherited, r.Settled = mine.Inherited || theirs.Inherited, mine.Settled || theirs.Settled
 	return r
 }
 

@@ -268,6 +268,18 @@ func TestARecordMadeInIgnoranceDoesNotShrinkTheDeployment(t *testing.T) {
 	}
 }
 
+func TestARecordMadeInIgnoranceDoesNotEndTheClosureAfterAPromotion(t *testing.T) {
+	promoted := sight(time.Hour, Record{}, 0)
+	promoted.Parent = "earlier"
+	s := Meet(promoted, nil, 0, new(Abilities))
+	s.Learn(promoted)
+	later := sight(time.Hour+3*time.Second, Record{Run: "a", Boot: 1, Seen: 1, Settled: true}, 0)
+	s.Learn(later)
+	if c := s.Closure(byDefault, later.Received); c != (Closure{Promoted, PromotionTime - 3*time.Second}) {
+		t.Errorf("got %v", c)
+	}
+}
+
 func TestAServerThatHasBeenUpForLongCanStillBeClosed(t *testing.T) {
 	closure := func(r Report, earlier *Server) Closure {
 		s := Meet(r, earlier, time.Minute, new(Abilities))
