@@ -51,21 +51,23 @@ func (l *liveLease) confirmDetached(ctx context.Context) error {
 
 // awaitRelease waits a while for Redis to confirm what release started.
 func (l *liveLease) awaitRelease(ctx context.Context) error {
-	began := l.lock()
-	err := l.awaitAndUnlock(ctx, began, "releasing", func() bool { return l.state == lease.Released })
+	err := l.awaitAndUnlock(ctx, l.lock(), "releasing", func() bool { return l.state == lease.Released })
 	if err == nil {
-		l.awaitOvertaken(ctx, began+suspectSilence)
+		l.awaitOvertaken(ctx)
 	}
 	return err
 }
 
 // awaitOvertaken waits for the answer to a waiter's second acquire, and for the release that then follows.
 // An acquire that runs after the first release takes the lock again, so a try made after the unlock
-// would fail. It waits only until limit, since the acquire may never be answered.
-func (l *liveLease) awaitOvertaken(ctx context.Context, limit instant) {
+// would fail. The wait is short, since the acquire may never be answered.
+func (l *liveLease) awaitOvertaken(ctx context.Context) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for l.pending > 0 && ctx.Err() == nil && l.now() < limit {
+	if l.extra != nil && l.extra.DetachedUntil != 0 {
+		return // the lock stays taken anyway
+	}
+	for limit := l.releaseBegan + suspectSilence; l.pending > 0 && ctx.Err() == nil && l.now() < limit; {
 		l.alarm.Sleep(ctx, &l.mu, limit)
 	}
 }

@@ -43,6 +43,8 @@ type liveLease struct {
 	watchAt instant // when to have the store watch its server; zero once it does
 	watched *store.Watched
 	loss    error
+
+	releaseBegan instant // when its first release was sent
 }
 
 // endListener's methods run under the lease's mutex, and must not block.
@@ -81,7 +83,7 @@ func (l *liveLease) advanceLocked(now instant) {
 		case lease.SendRenewal, lease.SendNestedUnlock:
 			l.sendLocked(store.Renew, now, action == lease.SendNestedUnlock)
 		case lease.SendRelease:
-			l.pending++
+			l.pending, l.releaseBegan = l.pending+1, cmp.Or(l.releaseBegan, now)
 			l.sendLocked(store.Release, now, false)
 		case lease.ReportLoss:
 			l.reportLossLocked()

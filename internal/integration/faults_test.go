@@ -126,6 +126,16 @@ func TestAnUnlockOutwaitsARetryThatItsReleaseHasOvertaken(t *testing.T) {
 	}
 }
 
+func TestDoAllOutwaitsAllItsOvertakenRequestsAtOnce(t *testing.T) {
+	InFakeTime(t, func(w *World) {
+		p := w.Process()
+		p.Link.Tap(store.Acquire, Request) // so both locks are got with a second request
+		var done time.Time
+		w.OK(DoAll(ctx, []*Mutex{p.Mutex("a"), p.Mutex("b")}, func(context.Context) error { done = time.Now(); return nil }))
+		Equal(w, time.Since(done).Round(10*time.Millisecond), 250*time.Millisecond)
+	})
+}
+
 func TestAnAcquireThatRunsAfterItsReleasesFailedIsReleasedAgain(t *testing.T) {
 	InFakeTime(t, func(w *World) {
 		mu, p := w.Process().Mutex("n"), w.Process()

@@ -621,7 +621,10 @@ func TestAnAcquireThatRunsAfterTheDetachNeitherRevivesNorEndsIt(t *testing.T) {
 		InFakeTime(t, func(w *World) {
 			p, other := w.Process(), w.Process().Mutex("n")
 			late := p.Link.Tap(store.Acquire, Request)
-			ticket := detach(w, acquire(w, ctx, p.Mutex("n")), time.Hour) // with the second request
+			h := acquire(w, ctx, p.Mutex("n")) // with the second request
+			began := time.Now()
+			ticket := detach(w, h, time.Hour)
+			Equal(w, time.Since(began).Round(10*time.Millisecond), 0) // the lock stays taken, so there is nothing to outwait
 			if used {
 				w.OK(resume(w, other, ticket).Release())
 			}
