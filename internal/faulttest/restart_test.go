@@ -115,6 +115,54 @@ func TestAHolderThatCannotReachARestartedServerIsToldFirst(t *testing.T) {
 	})
 }
 
+// The rival is new, and the ledger that it reads first shows too little of the restart.
+func TestAHolderOutOfReachIsToldFirstAfterARestartFromASnapshot(t *testing.T) {
+	const ttl = 8 * time.Second
+	type restart struct {
+		layout       redistest.Layout
+		beforeSaving func(*rig, *process)
+		rival        func(*rig) *process
+		needsRedis7  bool
+	}
+	usesTheLock := func(_ *rig, p *process) { p.visit("{n}") }
+	stranger := func(r *rig) *process { return r.process(remutex.WithTTL(ttl)) }
+	each(t, map[string]restart{
+		"another prefix first": {layout: alone, beforeSaving: usesTheLock, rival: func(r *rig) *process {
+			p := r.process(remutex.WithTTL(time.Second))
+			p.visit("{n}", remutex.WithPrefix("new:"))
+			return p
+		}},
+		"a shorter TTL in a Cluster": {layout: cluster, beforeSaving: usesTheLock, rival: func(r *rig) *process {
+			return r.process(remutex.WithTTL(time.Second))
+		}},
+		"a snapshot without a ledger": {layout: alone, rival: stranger, needsRedis7: true, beforeSaving: func(r *rig, _ *process) {
+			r.ok(r.Servers[0].Admin.Set(ctx, "the user's", "data", 0).Err())
+		}},
+		"the record's slot has moved": {layout: cluster, rival: stranger, needsRedis7: true, beforeSaving: func(r *rig, p *process) {
+			p.visit("{n}")
+			primary, _ := r.shard("{n}")
+			for _, key := range primary.Admin.Keys(ctx, "*").Val() {
+				if primary.Admin.HExists(ctx, key, "server").Val() {
+					r.ok(r.MoveSlot(key, func() {}))
+				}
+			}
+		}},
+	}, func(t *testing.T, c restart) {
+		r := start(t, c.layout)
+		primary, _ := r.shard("{n}")
+		if c.needsRedis7 && primary.Info("persistence", "rdb_last_load_keys_loaded") == "" {
+			t.Skip("needs Redis 7")
+		}
+		p := r.process(remutex.WithTTL(ttl))
+		c.beforeSaving(r, p)
+		r.ok(primary.Admin.Save(ctx).Err())
+		h := p.hold("{n}")
+		r.Network.Cut(h.machine)
+		r.ok(primary.Restart())
+		h.rival(c.rival(r)).enters()
+	})
+}
+
 func TestSomebodyElsesTTLClosesARestartedServerForThirtySecondsAtMost(t *testing.T) {
 	r := start(t, alone)
 	p := r.process(remutex.WithTTL(time.Second))

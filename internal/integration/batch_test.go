@@ -24,7 +24,7 @@ type claim struct{ name, owner string }
 // runScript makes one call on exactly these claims, which a Client's timing cannot promise.
 func runScript(w *World, rdb redis.UniversalClient, kind store.Kind, policy string, claims ...claim) []any {
 	w.Helper()
-	keys, args := []string{testLedger}, []any{policy, "01000 000 - - - - - 30000 0 0", 0, ""}
+	keys, args := []string{testLedger}, []any{policy, "01000 000 - - - - - 30000 -", 0, ""}
 	if kind == store.Acquire {
 		args[2], args[3] = 30000, "30000 1 0"
 	}

@@ -72,7 +72,7 @@ func (s *script) send(l scriptedLease, op store.Kind, keep int) (done bool, fenc
 		action := map[store.Kind]string{store.Acquire: "takeSeat", store.Renew: "renewSeat", store.Release: "leaveSeat"}[op]
 		kind, detail = store.Shared, fmt.Sprintf("%s %s %d %d - 30000 0 listens", action, l.kind, l.weight, scriptedCapacity*digitOf(l.kind == "semaphore"))
 	}
-	header := fmt.Sprintf("01001 00%d - - %08d %08[2]d - 30000 0 0", digitOf(s.closed), s.run)
+	header := fmt.Sprintf("01001 00%d - - %08d %08[2]d - 30000 -", digitOf(s.closed), s.run)
 	values, err := s.Admin.EvalSha(ctx, Scripts[kind].SHA, []string{testLedger, scriptedKey}, s.policy, header, ms, detail, arg).Slice()
 	s.OK(err)
 	s.trace = append(s.trace, fmt.Sprint(op, " ", l.id, " ", l.kind, l.weight, " ", values[3:]))

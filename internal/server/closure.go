@@ -14,7 +14,7 @@ const (
 	PromotionTime = ShortLease + overlapTime
 	// overlapTime is how long a primary may go on after its replica was promoted.
 	overlapTime = 4 * time.Second
-	// othersTTL is the most that a client waits for a TTL other than its own.
+	// othersTTL is the most that a client waits for a TTL other than its own. lua/lib/ledger.lua has it too.
 	othersTTL = 30 * time.Second
 	// pauseTime is how long a primary grants nothing after it loses a replica, in
 	// case that one was promoted. Holders may have moved there, and their locks
@@ -43,7 +43,7 @@ var byDefault = Caller{Grace: AutoGrace, Acks: AutoAcks}
 // Cause is why a server is closed.
 type Cause uint8
 
-// The causes. Those from Evicted on are found by the scripts.
+// The causes. Those from Evicted on are found by the scripts, and Restarted may be.
 const (
 	Started Cause = iota + 1
 	Restarted
@@ -128,16 +128,22 @@ type LedgerClosure struct {
 	// It lies after Opens once an earlier date has been found for the event. It must not be
 	// written in its place, or it would close the server to those who know only the earlier date.
 	Weighed Time
+	// Forgot is when the server lost its locks, while a ledger may yet show that a longer TTL was in use
+	// than the record does. With slots, each ledger knows only the TTLs of its own.
+	Forgot Time
 }
 
-// LedgerClosure returns the one that applies now.
-func (s *Server) LedgerClosure(now Instant) LedgerClosure {
-	if s.record.Closed <= s.clock(now) {
-		return LedgerClosure{}
+// LedgerClosure returns the one that applies now to a caller with this grace.
+func (s *Server) LedgerClosure(grace time.Duration, now Instant) (c LedgerClosure) {
+	r, clock := &s.record, s.clock(now)
+	if r.Closed > clock {
+		c.Weighed = r.Closed
+		if opens, _ := s.opens(byDefault); opens > clock {
+			c.Opens = min(opens, r.Closed)
+		}
 	}
-	c := LedgerClosure{Weighed: s.record.Closed}
-	if opens, _ := s.opens(byDefault); opens > s.clock(now) {
-		c.Opens = min(opens, c.Weighed)
+	if grace == AutoGrace && r.Forgot != 0 && clock.sub(r.Forgot) < othersTTL {
+		c.Forgot = r.Forgot
 	}
 	return c
 }

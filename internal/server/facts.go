@@ -35,6 +35,8 @@ type Facts struct {
 	NodeID  string // in a Cluster, if it is known
 	// StartedEmpty is true if the server is known to have loaded nothing from disk.
 	StartedEmpty bool
+	// JustLoaded is true if it is known to have loaded keys, and to have started within othersTTL.
+	JustLoaded bool
 
 	// Policy is the eviction policy, or empty if the server never evicts.
 	Policy string
@@ -129,6 +131,7 @@ func ParseFacts(info string, source Source, now Time) Facts {
 		// The uptime is a difference of whole seconds, so the start may lie anywhere in its second.
 		seconds := cmp.Or(number("server_time_usec"), int64(now)) / 1e6
 		f.Boot = min(now, Time(seconds*1e6).add(time.Duration(1-uptime)*time.Second))
+		f.JustLoaded = number("rdb_last_load_keys_loaded") > 0 && now.sub(f.Boot) < othersTTL
 	case f.Run != "":
 		f.Boot = now
 	}

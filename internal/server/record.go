@@ -10,6 +10,8 @@ type Record struct {
 	Run    string `json:"run"`
 	Parent string `json:"parent,omitempty"`
 	Node   string `json:"node,omitempty"`
+	// ParentUntil is a time at which a parent that was deduced from a ledger was still the primary.
+	ParentUntil Time `json:"parent_until,omitempty"`
 	// Stamp rises with each change.
 	Stamp Time `json:"stamp"`
 
@@ -25,17 +27,19 @@ type Record struct {
 	Closed Time `json:"closed,omitempty"`
 
 	// Its replicas; see replicas.go.
-	Replicas   int    `json:"replicas,omitempty"`
-	Addresses  string `json:"addresses,omitempty"`
-	Syncs      int64  `json:"syncs,omitempty"`
-	FewerSince Time   `json:"fewer_since,omitempty"`
-	LagBegan   Time   `json:"lag_began,omitempty"`
-	LagSeen    Time   `json:"lag_seen,omitempty"`
+	Replicas    int    `json:"replicas,omitempty"`
+	Addresses   string `json:"addresses,omitempty"`
+	Syncs       int64  `json:"syncs,omitempty"`
+	FewerSince  Time   `json:"fewer_since,omitempty"`
+	ReplicaLeft Time   `json:"replica_left,omitempty"`
+	LagBegan    Time   `json:"lag_began,omitempty"`
+	LagSeen     Time   `json:"lag_seen,omitempty"`
 
 	// Its Sentinels; see sentinels.go.
 	Sentinels      int    `json:"sentinels,omitempty"`
 	Listeners      int    `json:"listeners,omitempty"`
 	ListenersSince Time   `json:"listeners_since,omitempty"`
+	SentinelLeft   Time   `json:"sentinel_left,omitempty"`
 	Name           string `json:"name,omitempty"`
 	Unclear        string `json:"unclear,omitempty"`
 	UnclearSince   Time   `json:"unclear_since,omitempty"`
@@ -55,6 +59,9 @@ func (r *Record) describes(f *Facts) bool {
 
 // firstRecord judges a server of which its ledger has no record.
 func firstRecord(rep Report) Record {
+	// The mark of a settled server cannot tell two promotions apart that have the same parent.
+	deduced := rep.Promoted() && rep.History == ""
+	rep.Settled = rep.Settled && !deduced
 	r := Record{
 		Run: rep.Run, Parent: rep.Parent, Node: rep.NodeID, Stamp: rep.Now,
 		Boot: rep.Boot, Seen: rep.Now, Settled: rep.Settled, Syncs: rep.Syncs,
@@ -80,10 +87,11 @@ func firstRecord(rep Report) Record {
 		if r.Replicas = max(r.Replicas, old.Replicas); rep.Sentinels > 0 {
 			r.Sentinels = max(old.Sentinels, rep.Sentinels)
 		}
-		if rep.History == "" {
+		if deduced {
+			r.ParentUntil = max(old.Stamp, rep.GrantedAt)
 			r.forget(rep.Longest) // the promotion is only a guess
 		}
-	case r.Inherited && !moved:
+	case r.Inherited && !moved, rep.JustLoaded:
 		r.forget(rep.Longest) // loaded from disk, without what was granted after the last save
 	}
 	return r
@@ -104,35 +112,6 @@ func (r *Record) switchTo(heard, now Time, longest time.Duration) {
 	default:
 		r.Switched = now
 	}
-}
-
-// merge joins the client's record with the one that a ledger holds.
-// The client's was last brought up to date at checked.
-func merge(mine Record, checked Time, rep *Report) Record {
-	theirs := rep.Record
-	if !rep.OnRecord() {
-		return mine
-	}
-	r := theirs
-	// A client that never saw a replica which has left may write a record without it. Keep ours while that one could be promoted.
-	forgetful := theirs.Replicas < mine.Replicas && rep.Now.sub(earliest(checked, mine.FewerSince)) < replicaMemory
-	if mine.Stamp > theirs.Stamp || forgetful {
-		r = mine
-	}
-	// One may have no parent; see describes. It may be that of a prefix whose ledger did not show the
-	// promotion, and so it says nothing of when that closure began or whether it is over.
-	switch {
-	case mine.Parent == theirs.Parent:
-		r.Seen, r.Settled = min(mine.Seen, theirs.Seen), mine.Settled || theirs.Settled
-	case theirs.Parent == "":
-		r.Parent, r.Seen, r.Settled = mine.Parent, mine.Seen, mine.Settled
-	default:
-		r.Parent, r.Seen, r.Settled = theirs.Parent, theirs.Seen, theirs.Settled
-	}
-	r.Boot, r.Inherited = min(mine.Boot, theirs.Boot), mine.Inherited || theirs.Inherited
-	r.Forgot, r.LongestMS = earliest(mine.Forgot, theirs.Forgot), max(mine.LongestMS, theirs.LongestMS)
-	r.Closed, r.Switched = max(mine.Closed, theirs.Closed), max(mine.Switched, theirs.Switched)
-	return r
 }
 
 func (r *Record) stampIfChanged(before Record, now Time) {

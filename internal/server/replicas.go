@@ -91,7 +91,7 @@ func (s *Server) followReplicas(rep Report) {
 	case r.FewerSince == 0:
 		r.FewerSince = rep.Now
 	case s.replicaHasLeft(rep.Received):
-		r.Replicas, r.FewerSince = attached, 0
+		r.Replicas, r.FewerSince, r.ReplicaLeft = attached, 0, rep.Now
 	}
 	r.Addresses = withAddresses(r.Addresses, rep.Replicas)
 

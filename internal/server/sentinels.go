@@ -119,6 +119,9 @@ func (s *Server) followSentinels(rep Report) {
 	// Unless all replicas follow, fewer Sentinels is what the losing side of a partition sees.
 	followed := s.Replicas() == 0 || s.replicas.acked != 0 && rep.Received-s.replicas.acked < overlapTime
 	fewer := r.Listeners < r.Sentinels && rep.Now.sub(r.ListenersSince) >= replicaMemory && followed && r.LagBegan == 0 && !r.Unvouched
+	if fewer {
+		r.SentinelLeft = rep.Now
+	}
 	if fewer || r.Sentinels == 0 {
 		r.Sentinels = r.Listeners
 	}

@@ -8,7 +8,7 @@
 //     after a change renews every lock there, which puts it back.
 //  2. A server that may have forgotten locks is closed: it grants none for a
 //     while. The first client to notice writes a [Record] on the server, so that
-//     all clients wait for the same moment. See record.go and closure.go.
+//     all clients wait for the same moment. See record.go, merge.go and closure.go.
 //  3. A write that some replica may lack counts as a short lease, which the
 //     closure after a promotion outlasts. See replicas.go and sentinels.go.
 //

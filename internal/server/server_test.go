@@ -119,6 +119,7 @@ func TestNoOrderOfSingleFaultsGivesTwoHoldersOrANeedlessCost(t *testing.T) {
 	for seed := range uint64(500) {
 		w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), now: time.Hour, sentinels: int(seed % 2 * 3)}
 		w.noWait, w.noReplicationID = seed >= 300 && seed < 450, seed >= 400
+		w.twoPrefixes = seed/8%2 == 1
 		ttl := []time.Duration{30 * time.Second, 30 * time.Second, 2 * time.Second, 6 * time.Second}[seed/2%4]
 		machines := []*machine{{address: "host:1"}, {address: "host:2"}}
 		for _, m := range machines {
@@ -144,8 +145,10 @@ func TestNoOrderOfSingleFaultsGivesTwoHoldersOrANeedlessCost(t *testing.T) {
 			w.run(31 * time.Second)
 			closure := w.longestClosure
 			// What anybody has seen closes nothing any more, not even to a client that wakes up now.
-			seen := w.report(w.primary)
+			seen := w.report(w.primary, &w.primary.record)
 			old := seen.OnRecord() && seen.Now.sub(seen.Record.Seen) > PromotionTime
+			// Without replication ids, a prefix that was idle shows the promotion anew.
+			old = old && (!w.noReplicationID || !w.twoPrefixes)
 			w.longestClosure = 0
 			for _, c := range w.clients {
 				c.sleeps = 0
@@ -257,26 +260,6 @@ func TestWhichHellosKeepAPrimaryInOffice(t *testing.T) {
 				t.Errorf("%s: after hello %d, a renewal counts: %v", name, i, counts)
 			}
 		}
-	}
-}
-
-func TestARecordMadeInIgnoranceDoesNotShrinkTheDeployment(t *testing.T) {
-	meet := func(r Report) *Server { s := Meet(r, nil, 0, new(Abilities)); s.Learn(r); return s }
-	old, newcomer := meet(sight(time.Hour, Record{}, 3, "h:2", "h:3")), meet(sight(time.Hour+time.Minute, Record{}, 1, "h:2"))
-	if old.Learn(sight(time.Hour+time.Minute, *newcomer.Record(), 1, "h:2")); old.Replicas() != 2 || old.Sentinels() != 3 {
-		t.Errorf("got %+v", old.Record())
-	}
-}
-
-func TestARecordMadeInIgnoranceDoesNotEndTheClosureAfterAPromotion(t *testing.T) {
-	promoted := sight(time.Hour, Record{}, 0)
-	promoted.Parent = "earlier"
-	s := Meet(promoted, nil, 0, new(Abilities))
-	s.Learn(promoted)
-	later := sight(time.Hour+3*time.Second, Record{Run: "a", Boot: 1, Seen: 1, Settled: true}, 0)
-	s.Learn(later)
-	if c := s.Closure(byDefault, later.Received); c != (Closure{Promoted, PromotionTime - 3*time.Second}) {
-		t.Errorf("got %v", c)
 	}
 }
 

@@ -9,13 +9,14 @@ import (
 
 // This file simulates a primary, its replica, three Sentinels and the clients of
 // one lock, in steps of 100 ms. It does for the model what the store and the
-// scripts do, and knows what really happened.
+// scripts do, and knows what really happened. Some clients also use another prefix.
 
 const step = 100 * time.Millisecond
 
 // data is what a server stores, replicates and saves.
 type data struct {
 	record   Record
+	side     Record // that of another prefix, which is seldom used and takes no lock
 	grantRun string
 	term     string
 	owner    int
@@ -27,7 +28,7 @@ type machine struct {
 	data
 	address, run, history, parent string
 	boot                          Instant
-	marked                        bool
+	marked                        map[string]bool // by parent
 	syncs                         int64
 
 	replica *machine // attached to it
@@ -52,8 +53,9 @@ type client struct {
 
 type world struct {
 	*rand.Rand
-	now       Instant
-	sentinels int
+	now         Instant
+	sentinels   int
+	twoPrefixes bool
 	// What the servers lack.
 	noReplicationID, noWait bool
 
@@ -78,6 +80,7 @@ func (w *world) between(lo, hi time.Duration) time.Duration {
 
 func (w *world) boot(m *machine, from data) {
 	*m = machine{data: from, address: m.address, run: w.name(), history: w.name(), boot: w.now, hears: m.hears, names: m.names}
+	m.marked = map[string]bool{}
 }
 
 func (w *world) attach(primary, replica *machine) {
@@ -89,11 +92,12 @@ func (w *world) attach(primary, replica *machine) {
 func (w *world) promote(m *machine) {
 	w.epoch++
 	w.primary.replica = nil
-	m.parent, m.history, m.marked = m.history, w.name(), false
+	m.parent, m.history = m.history, w.name()
 	m.hears, m.names, w.primary = w.sentinels, view{w.epoch, m.address}, m
 }
 
-func (w *world) report(m *machine) Report {
+// report reads one of m's two ledgers.
+func (w *world) report(m *machine, ledger *Record) Report {
 	f := Facts{
 		Run: m.run, History: m.history, Parent: m.parent, Boot: w.time(m.boot),
 		Syncs: m.syncs, HadReplica: m.syncs > 0 || m.parent != "",
@@ -104,18 +108,20 @@ func (w *world) report(m *machine) Report {
 	if m.replica != nil {
 		f.Followers, f.Online, f.Replicas = 1, 1, []string{m.replica.address}
 	}
-	r := Report{Facts: f, Now: w.time(w.now), Sentinels: m.hears, Record: m.record, GrantRun: m.grantRun, Sent: w.now, Received: w.now}
-	r.GrantedAt = w.time(m.since)
+	r := Report{Facts: f, Now: w.time(w.now), Sentinels: m.hears, Record: *ledger, Sent: w.now, Received: w.now}
+	if ledger == &m.record {
+		r.GrantRun, r.GrantedAt = m.grantRun, w.time(m.since)
+	}
 	r.DeduceParent()
-	r.Settled = m.marked && !r.OnRecord()
+	r.Settled = m.marked[r.Parent] && !r.OnRecord()
 	return r
 }
 
 // survey is the store's, and fails if the client and the ledger do not come to agree.
-func (w *world) survey(c *client) {
+func (w *world) survey(c *client, ledger *Record) {
 	var r Report
 	for range 3 {
-		r = w.report(c.at)
+		r = w.report(c.at, ledger)
 		if c.known == nil || !c.known.Is(&r.Facts) {
 			can := new(Abilities)
 			if w.noWait {
@@ -126,17 +132,27 @@ func (w *world) survey(c *client) {
 		if c.known.Learn(r); *c.known.Record() == r.Record {
 			return
 		}
-		c.at.record, c.at.marked = *c.known.Record(), c.at.marked || c.known.Record().Settled
+		if *ledger = *c.known.Record(); ledger.Settled {
+			c.at.marked[r.Parent] = true
+		}
 	}
-	w.err = cmp.Or(w.err, fmt.Errorf("a client wrote\n%+v, and then\n%+v", r.Record, c.at.record))
+	w.err = cmp.Or(w.err, fmt.Errorf("a client wrote\n%+v, and then\n%+v", r.Record, *ledger))
+}
+
+// useSide has c survey another prefix: the same as last time, or a new one.
+func (w *world) useSide(c *client) {
+	if w.IntN(2) == 0 {
+		c.at.side = Record{}
+	}
+	w.survey(c, &c.at.side)
 }
 
 // believe surveys if a script would find the client's belief wrong.
 func (w *world) believe(c *client) {
-	k, r := c.known, w.report(c.at)
+	k, r := c.known, w.report(c.at, &c.at.record)
 	if k == nil || k.Facts().History != r.History || k.Facts().Run != r.Run || k.Facts().Followers != r.Followers ||
 		k.Record().Stamp != r.Record.Stamp || k.Outdated(w.now) || w.now-k.Surveyed() > 5*time.Second {
-		w.survey(c)
+		w.survey(c, &c.at.record)
 	}
 	c.known.Heard(w.now)
 }
@@ -210,6 +226,11 @@ func (w *world) act(c *client) {
 	switch {
 	case c.owner == 0 && w.IntN(400) == 0:
 		*c = client{id: c.id, ttl: c.ttl, at: c.at} // a new process takes its place
+		if w.twoPrefixes && w.IntN(2) == 0 {
+			w.useSide(c)
+		}
+	case w.twoPrefixes && w.IntN(2000) == 0:
+		w.useSide(c)
 	case c.owner == 0 && w.IntN(800) == 0:
 		c.sleeps, c.hearing = w.now+w.between(0, 3*time.Minute), false
 	case c.owner == 0 && w.IntN(2) == 0:

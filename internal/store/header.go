@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,7 +38,15 @@ func (r *request) header() string {
 	} else {
 		b = appendInts(b, int64(r.stamp))
 	}
-	return string(appendInts(append(b, ' '), millis(r.ttl), int64(r.ledgerClosure.Opens), int64(r.ledgerClosure.Weighed)))
+	b = append(appendInts(append(b, ' '), millis(r.ttl)), ' ')
+	c := r.ledgerClosure
+	if !r.sharded {
+		c.Forgot = 0 // the record has the longest TTL of the only ledger
+	}
+	if c == (server.LedgerClosure{}) {
+		return string(append(b, none...))
+	}
+	return string(fmt.Appendf(b, "%d,%d,%d", c.Opens, c.Weighed, c.Forgot))
 }
 
 // losses is the end of c's header, on a server that may lose ledgers; see lua/lib/ledger.lua.

@@ -114,7 +114,7 @@ func (ns *nodes) assume(t sendMode, ops []*Op, now Instant) (b assumptions, curr
 	record, stored := p.Record(), p.stored[t.prefix]
 	b = assumptions{
 		Facts: p.Facts(), known: p, met: n.met, plan: p.Plan(t.acks, t.class == probes, now), lacks: lacks,
-		stamp: stored.held, replicated: p.Replicas() > 0, parent: record.Parent, ledgerClosure: p.LedgerClosure(now),
+		stamp: stored.held, replicated: p.Replicas() > 0, parent: record.Parent, ledgerClosure: p.LedgerClosure(t.grace, now),
 		recheck: (t.class >= checks || now-p.policyChecked > policyCheckEvery) && p.Facts().Policy != server.UnknownPolicy,
 	}
 	caller := server.Caller{Grace: t.grace, Acks: t.acks}
@@ -198,7 +198,7 @@ func (ns *nodes) learn(t sendMode, before *nodeName, ledger string, r server.Rep
 		p.policyChanged = r.Received
 	}
 	n.ledger, n.heard, p.policyChecked = ledger, max(n.heard, r.Sent), max(p.policyChecked, r.Sent)
-	return p, *p.Record(), p.LedgerClosure(r.Received).Opens
+	return p, *p.Record(), p.LedgerClosure(t.grace, r.Received).Opens
 }
 
 // withIDLocked returns a node whose primary was the Cluster node with this id, if there is one.

@@ -59,6 +59,8 @@ func (r *request) closure(values reply) server.Closure {
 		c.Cause = server.Evicted
 	case because == 2:
 		c.Cause = server.LostGrants
+	case because == 3:
+		c.Cause = server.Restarted
 	}
 	return c
 }

@@ -5,8 +5,10 @@
 -- Arguments
 --   KEYS[1]      the ledger. While a Cluster slot migrates only one key can be
 --                reached; the caller then repeats the lock's key here.
---   recordOpens  when the closure in the server's record ends, or 0
---   weighed      the latest end that the record has had, or 0 once that has passed
+--   closure      what the server's record says: '-' if nothing, or "opens,weighed,forgotAt"
+--     opens      when its closure ends, or 0
+--     weighed    the latest end that it has had, or 0 once that has passed
+--     forgotAt   when the server lost its locks, if the TTLs in this ledger may prolong the closure; or 0
 --   losses       '' unless this ledger could be lost, or be replaced by an older
 --                copy, with nothing in INFO to show it. Then
 --                " asked lostBy seen forAll forCaller grace"
@@ -19,7 +21,7 @@
 --   The script ends here with {0} if the caller must find out lostBy, and with an
 --   empty list if the server's record has changed.
 --
--- Uses: call try match unpack int now run primaryID stamp callTTL recordOpens weighed losses
+-- Uses: call try match unpack int now run primaryID stamp callTTL closure losses
 -- Defines: ledger mark marksExtensions grantRun grantPrimaryID closedUntil closedBecause
 --   lostAt longestTTL raiseMark
 
@@ -28,7 +30,7 @@ local mark = 0 -- no fencing token above it has been given out
 local marksExtensions -- whether this call must raise the mark if it extends a lock; see guard.lua
 local grantRun, grantPrimaryID -- the server's at the latest grant; '-' if that client did not know them
 local closedUntil = 0 -- nothing is granted before then, whatever the record says
-local closedBecause = 0 -- 1: the ledger went missing; 2: it has lost grants; 0: another client closed it
+local closedBecause = 0 -- 1: the ledger went missing; 2: it has lost grants; 3: a restart; 0: another client closed it
 local lostAt -- a time by which the ledger lost what it knew, if it ever did
 local longestTTL = 0 -- that has lately been in use, in ms
 
@@ -72,7 +74,11 @@ if ledger then
   end
 
   -- Is it closed?
-  local written, opens = closed and tonumber(closed) or 0, recordOpens == '0' and 0 or tonumber(recordOpens)
+  local written, opens, weighed, forgotAt = closed and tonumber(closed) or 0, 0, 0, 0
+  if closure ~= '-' then
+    opens, weighed, forgotAt = match(closure, '(%d+),(%d+),(%d+)')
+    opens, weighed, forgotAt = tonumber(opens), tonumber(weighed), tonumber(forgotAt)
+  end
   if lostAt and lostAt <= now then
     local wait = tonumber(forgot or '2000') -- holders check their ledgers twice a second
     opens = math.max(opens, lostAt + wait * 1000)
@@ -81,7 +87,7 @@ if ledger then
     if ends > now then closedUntil, closedBecause = ends, forgot and 2 or 1 end
   end
   -- The caller has weighed the closures that it knows of, and its options may exempt it from them.
-  if written > opens and written > closedUntil and written > tonumber(weighed) then closedUntil, closedBecause = written, 0 end
+  if written > opens and written > closedUntil and written > weighed then closedUntil, closedBecause = written, 0 end
   -- Write the closure down for the other slots of a Cluster, and for clients that read no record.
   if opens > now and opens > written then
     try('HSET', ledger, 'closed', int(opens))
@@ -92,6 +98,12 @@ if ledger then
   -- The longest TTL lately in use is the greater of this period's and the last
   -- one's. A period lasts that long, so every live lease is renewed within it.
   local own, current, previous, periodEnds = tonumber(callTTL), tonumber(ttl) or 0, tonumber(ttlBefore) or 0, tonumber(ttlUntil) or 0
+  if forgotAt > 0 and grantRun and grantRun ~= run then
+    -- This ledger was saved before the restart. Leases that it lacks must run out, and their TTL be remembered until then.
+    local ends = forgotAt + math.min(math.max(current, previous), 30000) * 1000
+    if ends > now and ends > closedUntil then closedUntil, closedBecause = ends, 3 end
+    periodEnds = math.max(periodEnds, ends)
+  end
   if own > 0 and now > periodEnds then
     previous, current = now < periodEnds + current * 1000 and current or 0, own
     periodEnds = now + math.max(previous, current) * 1000

@@ -5,7 +5,7 @@
 --
 -- Arguments
 --   ARGV[1]  the eviction policy; '' if the server never evicts, 'unknown' if it does not say
---   ARGV[2]  "lacks flags history followers run primaryID stamp ttl opens weighed losses"
+--   ARGV[2]  "lacks flags history followers run primaryID stamp ttl closure losses"
 --     lacks      five digits, each 1 if scripts may not use: TIME, INFO,
 --                HRANDFIELD, COPY, PUBSUB
 --     flags      three digits, each 1 if: a replica could be promoted; the
@@ -18,24 +18,23 @@
 --                of the run id, then that of the history it was promoted from
 --     stamp      that of the server's record in this ledger; '-' if it keeps none
 --     ttl        the longest TTL among this request's operations, in ms
---     opens, weighed, losses  see ledger.lua
+--     closure, losses  see ledger.lua
 -- Results
 --   If an assumption is wrong, the script ends here with an empty list, and the
 --   caller runs survey.lua.
 --
 -- Uses: call try find match READONLY readClock
 -- Defines: now policy lacksRandom lacksCopy lacksPubSub replicated closedToCaller
---   run primaryID stamp callTTL recordOpens weighed losses
+--   run primaryID stamp callTTL closure losses
 
-local now, lacksRandom, lacksCopy, lacksPubSub, replicated, closedToCaller, run, primaryID, stamp, callTTL
-local recordOpens, weighed, losses
+local now, lacksRandom, lacksCopy, lacksPubSub, replicated, closedToCaller, run, primaryID, stamp, callTTL, closure, losses
 local policy = ARGV[1]
 
 do
   local lacksTime, lacksInfo, recheck, history, followers
   lacksTime, lacksInfo, lacksRandom, lacksCopy, lacksPubSub, replicated, recheck, closedToCaller,
-    history, followers, run, primaryID, stamp, callTTL, recordOpens, weighed, losses =
-    match(ARGV[2], '^(.)(.)(.)(.)(.) (.)(.)(.) ([^ ]+) ([^ ]+) ([^ ]+) ([^ ]+) ([^ ]+) (%d+) (%d+) (%d+)(.*)')
+    history, followers, run, primaryID, stamp, callTTL, closure, losses =
+    match(ARGV[2], '^(.)(.)(.)(.)(.) (.)(.)(.) ([^ ]+) ([^ ]+) ([^ ]+) ([^ ]+) ([^ ]+) (%d+) ([^ ]+)(.*)')
 
   -- Where scripts lack INFO, the caller asks for it after the script, and checks the same.
   if lacksInfo == '0' then

@@ -1,0 +1,114 @@
+package server
+
+import (
+	"testing"
+	"time"
+)
+
+// reading returns what a new client knows once it has read these ledgers, in turn.
+func reading(reports ...Report) *Server {
+	s := Meet(reports[0], nil, 0, new(Abilities))
+	for _, r := range reports {
+		s.Learn(r)
+	}
+	return s
+}
+
+func at(d time.Duration) Time { return Time(0).add(d) }
+
+func TestARecordMadeInIgnoranceDoesNotShrinkTheDeployment(t *testing.T) {
+	const later = time.Hour + time.Minute
+	whole, cutOff := sight(time.Hour, Record{}, 3, "h:2", "h:3"), sight(later, Record{}, 1, "h:2")
+	stored := func(r Report) Report { return sight(later, *reading(r).Record(), 1, "h:2") }
+	// One that never knew of Sentinels gives up a replica without their word.
+	gaveUp := reading(sight(later, Record{Run: "a", Stamp: at(later), ReplicaLeft: at(later)}, 0))
+	gaveUp.Learn(sight(later, *reading(whole).Record(), 0))
+	for name, s := range map[string]*Server{
+		"one that has given up":           gaveUp,
+		"the ledger's, with all replicas": reading(whole, sight(later, *reading(sight(later, Record{}, 1, "h:2", "h:3")).Record(), 1, "h:2", "h:3")),
+		"the ledger's":                    reading(whole, stored(cutOff)),
+		"the client's":                    reading(cutOff, stored(whole)),
+	} {
+		if s.Replicas() != 2 || s.Sentinels() != 3 {
+			t.Errorf("%s: got %+v", name, s.Record())
+		}
+	}
+}
+
+func TestARecordMadeInIgnoranceKeepsTheNameThatSentinelsUse(t *testing.T) {
+	named := sight(time.Hour, Record{Run: "a", Stamp: 1, Name: "h:1"}, 3, "h:2")
+	if s := reading(sight(time.Hour, Record{}, 3, "h:2"), named); s.Record().Name != "h:1" {
+		t.Errorf("got %+v", s.Record())
+	}
+}
+
+func TestTheRecordOfAnIdlePrefixDoesNotUndoAShrinking(t *testing.T) {
+	idle := *reading(sight(time.Hour, Record{}, 3, "h:2", "h:3")).Record()
+	s, now := reading(sight(time.Hour, idle, 3, "h:2", "h:3")), time.Hour
+	s.Listen(now)
+	for _, sentinels := range []int{3, 1} { // first a replica leaves, and then two Sentinels
+		for end := now + 2*replicaMemory; now < end; now += helloEvery {
+			s.Learn(sight(now, *s.Record(), sentinels, "h:2"))
+			s.Judge(s.Plan(AutoAcks, true, now), 1, true, now)
+			for id := range sentinels {
+				s.Hear("ip,1,"+string(rune('a'+id))+",0,name,h,1,0", now)
+			}
+		}
+	}
+	if s.Learn(sight(now, idle, 1, "h:2")); s.Replicas() != 1 || s.Sentinels() != 1 {
+		t.Errorf("got %+v", s.Record())
+	}
+}
+
+func TestALedgerThatIsReadSecondStillShowsWhatHappened(t *testing.T) {
+	const now = 5 * time.Second
+	newPrefix, old := sight(now, Record{}, 1), sight(now, Record{Run: "earlier", Replicas: 2, Sentinels: 3}, 1)
+	old.Longest = 20 * time.Second
+	if c := reading(newPrefix, old).Closure(byDefault, now); c.Cause != Restarted || c.Left.Round(time.Second) != old.Longest-now {
+		t.Errorf("after a restart: %v", c)
+	}
+	newPrefix.Parent, old.Parent = "p", "p"
+	if s := reading(newPrefix, old); s.Replicas() != 2 || s.Sentinels() != 3 {
+		t.Errorf("after a promotion: %+v", s.Record())
+	}
+}
+
+func TestWithoutReplicationIDsOnlyThisPromotionsRecordEndsItsClosure(t *testing.T) {
+	const now = time.Hour
+	ledger := func(record Record) Report {
+		r := sight(now, record, 0)
+		r.History = ""
+		r.DeduceParent()
+		return r
+	}
+	promoted := ledger(Record{Run: "b", Replicas: 1, Stamp: at(now - time.Minute)})
+	marked := promoted
+	marked.Settled = true
+	newPrefix := ledger(Record{Run: "a", Boot: 1, Seen: 1, Settled: true})
+	earlierTerm := ledger(Record{Run: "a", Parent: "b", ParentUntil: at(time.Minute), Boot: 1, Seen: at(2 * time.Minute), Settled: true})
+	for name, s := range map[string]*Server{
+		"a prefix that does not show it":             reading(promoted, newPrefix),
+		"the mark of an earlier one":                 reading(marked),
+		"the record of an earlier one":               reading(promoted, earlierTerm),
+		"the same, read first":                       reading(earlierTerm, promoted),
+		"the same, and then another client's record": reading(earlierTerm, ledger(*reading(promoted).Record())),
+	} {
+		if c := s.Closure(byDefault, now); c != (Closure{Promoted, PromotionTime}) {
+			t.Errorf("%s: %+v", name, s.Record())
+		}
+	}
+}
+
+func TestOnlyANewLagGetsANewPause(t *testing.T) {
+	const began, now = time.Hour, 2 * time.Hour
+	record := Record{Run: "a", Boot: 1, Seen: 1, Settled: true, Replicas: 1, Stamp: 1}
+	lagging := record
+	lagging.LagBegan, lagging.LagSeen, lagging.Stamp = at(began), at(began), at(began)
+	for granted, pause := range map[time.Duration]time.Duration{began - time.Second: 0, now - time.Second: pauseTime} {
+		other := sight(now, record, 0)
+		other.GrantedAt = at(granted)
+		if c := reading(sight(now, lagging, 0), other).Closure(byDefault, now); c.Left != pause {
+			t.Errorf("another prefix knew of no lag at %v: the pause is %v", granted, c.Left)
+		}
+	}
+}
