@@ -1,26 +1,32 @@
 package server
 
-import "cmp"
+import (
+	"cmp"
+	"strings"
+)
 
 // A client has one record of a server, but each prefix stores its own. So a stored record may be
 // that of a prefix which has been idle for long. And the newer of two may know less, because its
 // prefix was first used just now, when the signs of a fault were gone.
 
 // merge joins the client's record with what a ledger holds.
-// The client's was last brought up to date at checked.
-func merge(mine Record, checked Time, rep *Report) Record {
-	var r Record
+func (s *Server) merge(rep *Report) {
+	mine, r := s.record, &s.record
 	if rep.OnRecord() {
-		r = mergeRecords(mine, checked, rep)
+		*r = mergeRecords(mine, s.now, rep)
 	} else {
-		r = withEarlierLedger(mine, *rep)
+		*r = withEarlierLedger(mine, *rep)
 	}
-	if r.Stamp == mine.Stamp && r != mine && r != rep.Record {
+	if r.Stamp == mine.Stamp && *r != mine && *r != rep.Record {
 		r.Stamp++ // so that the client's other prefixes get the news
 	}
-	return r
+	// Machines that the client did not know of are out of reach, so those that have confirmed this server were too few.
+	if r.Sentinels > max(mine.Sentinels, rep.Sentinels) || r.Replicas > max(mine.Replicas, len(rep.Replicas)) {
+		s.sentinels.inOffice, s.sentinels.vouched, s.sentinels.agreed = 0, 0, nil
+	}
 }
 
+// mergeRecords is for two records of one server. The client's was last brought up to date at checked.
 func mergeRecords(mine Record, checked Time, rep *Report) Record {
 	theirs := rep.Record
 	// A client that has slept must not bring back machines that have left meanwhile.
@@ -46,6 +52,7 @@ func mergeRecords(mine Record, checked Time, rep *Report) Record {
 		r.Seen, r.Settled = min(mine.Seen, theirs.Seen), mine.Settled || theirs.Settled
 		r.ParentUntil = max(mine.ParentUntil, theirs.ParentUntil)
 	}
+	r.ReplicaLeft, r.SentinelLeft = max(mine.ReplicaLeft, theirs.ReplicaLeft), max(mine.SentinelLeft, theirs.SentinelLeft)
 	r.Name = cmp.Or(r.Name, mine.Name, theirs.Name)
 	r.Boot, r.Inherited = min(mine.Boot, theirs.Boot), mine.Inherited || theirs.Inherited
 	r.Forgot, r.LongestMS = earliest(mine.Forgot, theirs.Forgot), max(mine.LongestMS, theirs.LongestMS)
@@ -58,6 +65,9 @@ func mergeRecords(mine Record, checked Time, rep *Report) Record {
 func withEarlierLedger(r Record, rep Report) Record {
 	if rep.History != "" && rep.Parent == "" {
 		rep.Parent = r.Parent // which Redis drops in time
+	}
+	if rep.Cluster && rep.Record.Run == "" && !rep.JustLoaded && !rep.Promoted() {
+		return r // without a record, nothing tells a ledger that was loaded from one that came with its slot
 	}
 	shown := firstRecord(rep)
 	if r.missedPromotion(&shown) {
@@ -83,7 +93,8 @@ func (r *Record) keepCounts(other *Record, now Time) {
 		r.Replicas, r.FewerSince, r.Syncs = other.Replicas, other.FewerSince, other.Syncs
 	}
 	if sentinels || replicas {
-		r.Addresses, r.Unvouched = other.Addresses, r.Unvouched || other.Unvouched
+		r.Addresses = withAddresses(other.Addresses, strings.Fields(r.Addresses))
+		r.InOffice, r.Unvouched = other.InOffice, r.Unvouched || other.Unvouched
 	}
 }
 

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"strings"
 	"testing"
 	"time"
 )
@@ -35,6 +36,41 @@ func TestARecordMadeInIgnoranceDoesNotShrinkTheDeployment(t *testing.T) {
 	}
 }
 
+func TestTheWordOfTooFewSentinelsDoesNotCountOnceTheOthersAreKnown(t *testing.T) {
+	const cut = time.Hour
+	for _, since := range []time.Duration{time.Minute, 2 * replicaMemory} {
+		closed := *reading(sight(cut-time.Minute, Record{}, 3, "h:2"), sight(cut, Record{}, 1)).Record()
+		now := cut + since
+		s := reading(sight(now, Record{}, 1))
+		s.Listen(now)
+		for range 3 {
+			now += helloEvery
+			s.Hear("ip,1,a,0,name,h,1,0", now)
+		}
+		s.Learn(sight(now, closed, 1))
+		if c := s.Closure(byDefault, now); c.Cause == 0 || s.Replicas() != 1 || s.inOfficeAt(0, now) {
+			t.Errorf("after %v: %+v", since, s.Record())
+		}
+	}
+}
+
+func TestAnIdlePrefixDoesNotReplaceTheAddressesOfReplicas(t *testing.T) {
+	idle := Record{Run: "a", Stamp: 1, Replicas: 2, Addresses: "old:1 old:2"}
+	if s := reading(sight(time.Hour, Record{}, 3, "h:2"), sight(time.Hour, idle, 3)); !strings.Contains(s.Record().Addresses, "h:2") {
+		t.Errorf("got %+v", s.Record())
+	}
+}
+
+func TestALedgerThatMovesToANewClusterNodeIsNoRestart(t *testing.T) {
+	const now = 10 * time.Second
+	first := sight(time.Second, Record{}, 0)
+	moved := sight(now, Record{}, 0)
+	first.Cluster, moved.Cluster, moved.GrantRun = true, true, "another node's"
+	if c := reading(first, moved).Closure(Caller{30 * time.Second, AutoGrace, AutoAcks}, now); c.Cause != 0 {
+		t.Error(c)
+	}
+}
+
 func TestARecordMadeInIgnoranceKeepsTheNameThatSentinelsUse(t *testing.T) {
 	named := sight(time.Hour, Record{Run: "a", Stamp: 1, Name: "h:1"}, 3, "h:2")
 	if s := reading(sight(time.Hour, Record{}, 3, "h:2"), named); s.Record().Name != "h:1" {
@@ -55,6 +91,8 @@ func TestTheRecordOfAnIdlePrefixDoesNotUndoAShrinking(t *testing.T) {
 			}
 		}
 	}
+	now += time.Second
+	s.Learn(sight(now, *reading(sight(now, Record{}, 1, "h:2")).Record(), 1, "h:2")) // a new prefix, which has seen none leave
 	if s.Learn(sight(now, idle, 1, "h:2")); s.Replicas() != 1 || s.Sentinels() != 1 {
 		t.Errorf("got %+v", s.Record())
 	}

@@ -141,7 +141,7 @@ func (s *Server) Is(f *Facts) bool {
 // date if it holds [Server.Record] afterwards.
 func (s *Server) Learn(r Report) {
 	if r.Run != "" {
-		s.record = merge(s.record, s.now, &r)
+		s.merge(&r)
 	}
 	before, latest := s.record, r.Sent >= s.sent // or else a later report has overtaken it
 	if latest {
