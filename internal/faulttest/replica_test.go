@@ -154,3 +154,17 @@ func TestTheDocumentedACLKeepsEveryProtection(t *testing.T) {
 		r.that(!strings.Contains(p.log.String(), "not available"), "it has warned")
 	})
 }
+
+// A snapshot that is saved after a tool has followed the stream gives the next run a backlog, as a replica would.
+func TestABackupBeforeARestartIsNoReplica(t *testing.T) {
+	r := start(t, alone, "--repl-diskless-sync-delay", "0")
+	server := r.Servers[0]
+	r.process().visit("n")
+	r.runTool("--replica")
+	r.eventually("a snapshot with a backlog", func() bool {
+		return server.Info("replication", "repl_backlog_active") == "1" && server.Admin.Save(ctx).Err() == nil
+	})
+	r.ok(server.Restart())
+	s := r.process().status()
+	r.that(s.Replicas == 0 && !s.Lagging, "got %+v", s)
+}

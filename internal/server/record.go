@@ -69,13 +69,15 @@ func firstRecord(rep Report) Record {
 	if rep.Settled {
 		r.Seen = rep.Boot
 	}
-	if rep.HadReplica {
+	old := rep.Record
+	// A backlog also comes from a snapshot, where a tool may have left it. The earlier run's record tells.
+	onlyLoaded := rep.JustLoaded && !rep.Promoted() && rep.Syncs == 0 && old.Run != "" && old.Replicas == 0
+	if rep.HadReplica && !onlyLoaded {
 		r.Replicas = 1 // one may have left a moment ago
 	}
 	// Some replicas stayed and one has left, or merely reconnected. If it was cut
 	// off and promoted, the acknowledgements of the others prove nothing.
 	r.Unvouched = rep.Sentinels > 0 && len(rep.Replicas) > 0 && rep.Syncs > int64(len(rep.Replicas))
-	old := rep.Record
 	r.Inherited = old.Run != "" || rep.GrantRun != "" && rep.GrantRun != rep.Run
 	// In a Cluster another node's ledger also arrives with its slot, which loses nothing.
 	moved := rep.Cluster && (rep.StartedEmpty || max(old.Stamp, rep.GrantedAt) > rep.Boot)
