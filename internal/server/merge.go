@@ -21,7 +21,8 @@ func (s *Server) merge(rep *Report) {
 		r.Stamp++ // so that the client's other prefixes get the news
 	}
 	// Machines that the client did not know of are out of reach, so those that have confirmed this server were too few.
-	if r.Sentinels > max(mine.Sentinels, rep.Sentinels) || r.Replicas > max(mine.Replicas, len(rep.Replicas)) {
+	moreSentinels, replicaMissing := r.Sentinels > max(mine.Sentinels, mine.Listeners), r.Replicas > len(rep.Replicas)
+	if moreSentinels && r.Sentinels > rep.Sentinels || replicaMissing && (moreSentinels || r.Replicas > mine.Replicas) {
 		s.sentinels.inOffice, s.sentinels.vouched, s.sentinels.agreed = 0, 0, nil
 	}
 }
@@ -35,6 +36,7 @@ func mergeRecords(mine Record, checked Time, rep *Report) Record {
 	switch {
 	case mine.Stamp > theirs.Stamp:
 		r = mine
+		theirs.countListeners(rep.Now)
 		r.keepCounts(&theirs, rep.Now)
 		r.dropEarlierLag(rep)
 	case current && theirs.Replicas < mine.Replicas:

@@ -38,19 +38,45 @@ func TestARecordMadeInIgnoranceDoesNotShrinkTheDeployment(t *testing.T) {
 
 func TestTheWordOfTooFewSentinelsDoesNotCountOnceTheOthersAreKnown(t *testing.T) {
 	const cut = time.Hour
-	for _, since := range []time.Duration{time.Minute, 2 * replicaMemory} {
-		closed := *reading(sight(cut-time.Minute, Record{}, 3, "h:2"), sight(cut, Record{}, 1)).Record()
-		now := cut + since
-		s := reading(sight(now, Record{}, 1))
+	closed := *reading(sight(cut-time.Minute, Record{}, 3, "h:2"), sight(cut, Record{}, 1)).Record()
+	uncounted := closed
+	uncounted.Sentinels, uncounted.Listeners, uncounted.ListenersSince = 1, 3, at(cut-deadConnectionTime)
+	for name, c := range map[string]struct {
+		since     time.Duration
+		other     Record
+		listeners int
+	}{
+		"soon":                           {time.Minute, closed, 1},
+		"once a replica may be given up": {2 * replicaMemory, closed, 1},
+		"as the partition heals":         {time.Minute, closed, 3},
+		"known only as listeners":        {time.Minute, uncounted, 1},
+	} {
+		now := cut + c.since
+		first := sight(now, Record{}, 1)
+		first.HadReplica = true
+		s := reading(first)
 		s.Listen(now)
 		for range 3 {
 			now += helloEvery
 			s.Hear("ip,1,a,0,name,h,1,0", now)
 		}
-		s.Learn(sight(now, closed, 1))
-		if c := s.Closure(byDefault, now); c.Cause == 0 || s.Replicas() != 1 || s.inOfficeAt(0, now) {
-			t.Errorf("after %v: %+v", since, s.Record())
+		if !s.inOfficeAt(0, now) {
+			t.Fatal("one Sentinel has not confirmed it")
 		}
+		s.Learn(sight(now, c.other, c.listeners))
+		if s.Closure(byDefault, now).Cause == 0 || s.Replicas() != 1 || s.inOfficeAt(0, now) {
+			t.Errorf("%s: %+v", name, s.Record())
+		}
+	}
+}
+
+func TestSentinelsThatWereCountedAsListenersCostNoConfirmation(t *testing.T) {
+	const met, now = time.Hour, 2 * time.Hour
+	s := reading(sight(met-time.Second, Record{}, 3, "h:2"), sight(met, Record{}, 4, "h:2"))
+	s.Judge(s.Plan(AutoAcks, false, now), 1, true, now)
+	other := reading(sight(now, *s.Record(), 3))
+	if s.Learn(sight(now, *other.Record(), 3)); !s.inOfficeAt(now, now) {
+		t.Errorf("got %+v", s.Record())
 	}
 }
 

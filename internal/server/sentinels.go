@@ -109,10 +109,7 @@ func (s *Server) followSentinels(rep Report) {
 	if rep.Sentinels < 0 || rep.Cluster {
 		return
 	}
-	// A connection that has died silently counts as a listener until TCP gives up on it.
-	if rep.Now.sub(r.ListenersSince) >= deadConnectionTime {
-		r.Sentinels = max(r.Sentinels, r.Listeners)
-	}
+	r.countListeners(rep.Now)
 	if rep.Sentinels != r.Listeners {
 		r.Listeners, r.ListenersSince = rep.Sentinels, rep.Now
 	}
@@ -126,6 +123,14 @@ func (s *Server) followSentinels(rep Report) {
 		r.Sentinels = r.Listeners
 	}
 	r.Sentinels = max(r.Sentinels, s.sentinels.speaking(rep.Received))
+}
+
+// countListeners takes those that have stayed for long to be Sentinels.
+// A connection that has died silently counts as a listener until TCP gives up on it.
+func (r *Record) countListeners(now Time) {
+	if now.sub(r.ListenersSince) >= deadConnectionTime {
+		r.Sentinels = max(r.Sentinels, r.Listeners)
+	}
 }
 
 // speaking returns how many Sentinels are being heard.
