@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/Shopify/toxiproxy/v2"
@@ -29,13 +30,21 @@ type network struct {
 	proxies map[*redistest.Server]*toxiproxy.Proxy
 	routes  map[string]string
 	toxics  atomic.Int64
+	// reservations keep others off the proxies' ports, which a redirect gives up for a moment.
+	reservations []net.PacketConn
 }
 
 func newNetwork(group *redistest.Group) (*network, error) {
 	n := &network{proxies: map[*redistest.Server]*toxiproxy.Proxy{}, routes: map[string]string{}}
 	owner := toxiproxy.NewServer(toxiproxy.NewMetricsContainer(nil), zerolog.Nop())
 	for _, s := range slices.Concat(group.Servers, group.SentinelNodes) {
-		proxy := toxiproxy.NewProxy(owner, s.Addr, "127.0.0.1:0", s.Addr)
+		port, reservation, err := redistest.ReservePort()
+		if err != nil {
+			n.close()
+			return nil, err
+		}
+		n.reservations = append(n.reservations, reservation)
+		proxy := toxiproxy.NewProxy(owner, s.Addr, fmt.Sprint("127.0.0.1:", port), s.Addr)
 		if err := proxy.Start(); err != nil {
 			n.close()
 			return nil, err
@@ -48,6 +57,9 @@ func newNetwork(group *redistest.Group) (*network, error) {
 func (n *network) close() {
 	for _, proxy := range n.proxies {
 		proxy.Stop()
+	}
+	for _, reservation := range n.reservations {
+		_ = reservation.Close()
 	}
 }
 
@@ -76,7 +88,13 @@ func (n *network) cut(servers []*redistest.Server, during func() error) error {
 // redirect sends what was meant for one server to another, as a change of DNS does.
 func (n *network) redirect(from, to *redistest.Server) error {
 	proxy := n.proxies[from]
-	return proxy.Update(&toxiproxy.Proxy{Listen: proxy.Listen, Upstream: to.Addr, Enabled: true})
+	// toxiproxy closes its port and opens it anew. A child that is being started has a copy of it until it execs.
+	var err error
+	waitErr := redistest.Await("the port "+proxy.Listen, func() bool {
+		err = proxy.Update(&toxiproxy.Proxy{Listen: proxy.Listen, Upstream: to.Addr, Enabled: true})
+		return !errors.Is(err, syscall.EADDRINUSE)
+	})
+	return errors.Join(waitErr, err)
 }
 
 // repeat is a toxic that sends script calls a second time, later and on a

@@ -189,7 +189,7 @@ func (n *Network) await(w *wire) bool {
 // Expose returns an address at which machines reach p through the network.
 func (n *Network) Expose(t testing.TB, p *Proxy) string {
 	t.Helper()
-	public, twin, err := reservePort()
+	public, twin, err := ReservePort()
 	if err != nil {
 		t.Fatal(err)
 	}

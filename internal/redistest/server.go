@@ -153,9 +153,9 @@ func (s *Server) join(network *Network, port int, sentinel bool) (string, error)
 // Public returns the address at which other machines reach the server.
 func (s *Server) Public() string { return "127.0.0.1:" + s.PublicPort }
 
-// reservePort picks a free loopback port below the ephemeral range. Holding its
+// ReservePort picks a free loopback port below the ephemeral range. Holding its
 // UDP twin keeps other test processes off it, also while its server is down.
-func reservePort() (int, net.PacketConn, error) {
+func ReservePort() (int, net.PacketConn, error) {
 	for range 100 {
 		port := 10000 + rand.IntN(busOffset)
 		twin, err := net.ListenPacket("udp", "127.0.0.1:"+strconv.Itoa(port))
@@ -171,7 +171,7 @@ func reservePort() (int, net.PacketConn, error) {
 }
 
 func (s *Server) reservePort() (int, error) {
-	port, twin, err := reservePort()
+	port, twin, err := ReservePort()
 	if err == nil {
 		s.reservations = append(s.reservations, twin)
 	}

@@ -33,7 +33,7 @@ func RunTLS(t testing.TB) TLSServer {
 	file := filepath.Join(t.TempDir(), "server.pem")
 	check(os.WriteFile(file, append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: borrowed.Certificate().Raw}),
 		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), 0o600))
-	number, reservation, err := reservePort()
+	number, reservation, err := ReservePort()
 	check(err)
 	port := strconv.Itoa(number)
 	t.Cleanup(func() { _ = reservation.Close() })
