@@ -353,8 +353,13 @@ func TestAHandOverSurvivesAStallOfSixSeconds(t *testing.T) {
 }
 
 func TestASilentServerIsNotBuriedUnderConnections(t *testing.T) {
+	// This test needs a pool that fills up, so it runs alone and shares no timer; see AmplePool.
+	dropPooledTimers := func() { runtime.GC(); runtime.GC() } // a sync.Pool keeps them through one collection
+	dropPooledTimers()
+	defer dropPooledTimers()
 	InFakeTime(t, func(w *World) {
-		p, waiting := w.Process(), w.Within(4*time.Second)
+		p, waiting := w.ColdProcess(&redis.Options{PoolSize: 20}), w.Within(4*time.Second)
+		w.Free(p.Mutex("first"))
 		p.Link.Silence()
 		var waiters []<-chan error
 		for i := range 500 {

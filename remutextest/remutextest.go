@@ -155,6 +155,9 @@ func connect(t testing.TB, l *link, opts ...remutex.Option) (c *remutex.Client, 
 	rdb := redis.NewClient(&redis.Options{
 		Addr:   "127.0.0.1:1", // never dialled
 		Dialer: l.dial,
+		// go-redis must never wait for its pool. It keeps the timers for that in a
+		// global, and one that is used in a second synctest bubble ends the process.
+		PoolSize: 1 << 14,
 	})
 	c, err := remutex.New(rdb, opts...)
 	if err != nil {

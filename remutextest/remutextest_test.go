@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"testing"
@@ -71,6 +72,25 @@ func lockMany(t *testing.T) {
 		})
 	}
 	wg.Wait()
+}
+
+// A wait for go-redis's pool would leave the next bubble a timer of this one, which is fatal.
+func TestManyPrefixesInOneBubbleAfterAnother(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // a collection would drop that timer
+	for range 2 {
+		synctest.Test(t, func(t *testing.T) {
+			c := remutextest.New(t)
+			remutextest.Outage(t, c) // so that each request takes a while
+			var wg sync.WaitGroup
+			for i := range 300 {
+				wg.Go(func() {
+					_, err := c.Mutex("job", remutex.WithPrefix(fmt.Sprint(i, ":"))).TryLockContext(t.Context())
+					expect(t, "TryLockContext", err, remutex.ErrUnavailable)
+				})
+			}
+			wg.Wait()
+		})
+	}
 }
 
 func acquire(ctx context.Context, t *testing.T, m *remutex.Mutex) *remutex.Hold {

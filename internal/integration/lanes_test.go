@@ -76,7 +76,7 @@ func shardWith(w *World, locks int, ttl time.Duration) *shard {
 		_, s.links[i] = w.Connect(&redis.Options{})
 	}
 	s.rdb = redis.NewClusterClient(&redis.ClusterOptions{
-		PoolSize: 200, PipelinePoolSize: 200, // a wait for the pool takes a timer that all tests share, which fake time forbids
+		PoolSize: AmplePool,
 		ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) {
 			addr := "127.0.0.1:1"
 			if s.moved.Load() {

@@ -28,7 +28,7 @@ func TestAServerThatIsTooSlowIsNotBuriedInCopies(t *testing.T) {
 			ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) {
 				return []redis.ClusterSlot{{End: 16383, Nodes: []redis.ClusterNode{{Addr: "127.0.0.1:1"}}}}, nil
 			},
-			Dialer: link.Dial,
+			Dialer: link.Dial, PoolSize: AmplePool,
 		}), remutex.WithTTL(ttl), remutex.NonReentrant())
 		w.Free(p.Mutex("first"))
 		slow := grantAfter(w, callTime)

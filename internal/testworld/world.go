@@ -47,6 +47,10 @@ const (
 	MinTTL        = 100 * time.Millisecond
 )
 
+// AmplePool is a PoolSize for fake time, in which go-redis must never wait for its pool. It keeps
+// the timers for that in a global, and one that is used outside its synctest bubble ends the process.
+const AmplePool = 4096
+
 // Main runs a package's tests, and fails if they leave a goroutine.
 func Main(m *testing.M) {
 	logging.Disable()
@@ -141,6 +145,9 @@ func WorldOf(t *testing.T, s *redistest.Server) *World {
 func (w *World) Connect(options *redis.Options) (*redis.Client, *Link) {
 	l := newLink(w.Dial)
 	options.Addr, options.Dialer = "127.0.0.1:1", l.Dial // the link ignores the address
+	if w.Mini != nil && options.PoolSize == 0 {
+		options.PoolSize = AmplePool
+	}
 	rdb := redis.NewClient(options)
 	w.Cleanup(func() { _ = rdb.Close(); l.close() })
 	return rdb, l
