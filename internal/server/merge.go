@@ -20,10 +20,14 @@ func (s *Server) merge(rep *Report) {
 	if r.Stamp == mine.Stamp && *r != mine && *r != rep.Record {
 		r.Stamp++ // so that the client's other prefixes get the news
 	}
-	// Machines that the client did not know of are out of reach, so those that have confirmed this server were too few.
-	moreSentinels, replicaMissing := r.Sentinels > max(mine.Sentinels, mine.Listeners), r.Replicas > len(rep.Replicas)
-	if moreSentinels && r.Sentinels > rep.Sentinels || replicaMissing && (moreSentinels || r.Replicas > mine.Replicas) {
-		s.sentinels.inOffice, s.sentinels.vouched, s.sentinels.agreed = 0, 0, nil
+	// If there are machines that the client did not know of, those that have confirmed this server may have been too few.
+	replicaMissing := r.Replicas > len(rep.Replicas)
+	switch st := &s.sentinels; {
+	case replicaMissing && r.Replicas > mine.Replicas:
+		st.withoutHellos = 0
+		st.forgetVouching()
+	case r.Sentinels > max(mine.Sentinels, mine.Listeners) && (replicaMissing || r.Sentinels > rep.Sentinels):
+		st.forgetVouching()
 	}
 }
 

@@ -70,6 +70,27 @@ func TestTheWordOfTooFewSentinelsDoesNotCountOnceTheOthersAreKnown(t *testing.T)
 	}
 }
 
+// A Sentinel reconnects as it switches, so a holder that follows it at once may count none.
+func TestASentinelThatIsCountedLateCostsNoRenewalAfterAFailover(t *testing.T) {
+	const before, now = time.Hour, time.Hour + time.Second
+	old := reading(sight(before, Record{}, 1, "h:2"))
+	old.Judge(old.Plan(AutoAcks, false, before), 1, true, before)
+	promoted := func(at time.Duration, record Record, sentinels int) Report {
+		r := sight(at, record, sentinels)
+		r.Run, r.History, r.Parent = "b", "i", "h"
+		return r
+	}
+	first := promoted(now, *old.Record(), 0)
+	s := Meet(first, old, 0, new(Abilities))
+	s.Learn(first)
+	later := now + time.Second
+	other := reading(promoted(later, *s.Record(), 1))
+	s.Learn(promoted(later, *other.Record(), 1))
+	if err := s.Judge(s.Plan(AutoAcks, false, later), 0, true, later).RenewalErr; err != nil || s.Sentinels() != 1 {
+		t.Errorf("got %v, with %+v", err, s.Record())
+	}
+}
+
 func TestSentinelsThatWereCountedAsListenersCostNoConfirmation(t *testing.T) {
 	const met, now = time.Hour, 2 * time.Hour
 	s := reading(sight(met-time.Second, Record{}, 3, "h:2"), sight(met, Record{}, 4, "h:2"))

@@ -49,7 +49,9 @@ type voice struct {
 type sentinelState struct {
 	// inOffice is a time before which no replica of this server was promoted.
 	inOffice Instant
-	replaced bool
+	// withoutHellos is the latest such time that is known from the replicas, or from the server before this one.
+	withoutHellos Instant
+	replaced      bool
 
 	listening Instant // when the client began to
 	voices    map[string]*voice
@@ -60,10 +62,14 @@ type sentinelState struct {
 
 // confirm records that all replicas still followed this server at sent.
 func (s *sentinelState) confirm(sent Instant) {
+	s.withoutHellos = max(s.withoutHellos, sent)
 	if s.inOffice = max(s.inOffice, sent); s.replaced && sent > s.latestArrival() {
 		s.replaced, s.agreed = false, nil
 	}
 }
+
+// forgetVouching takes back what the hellos have shown.
+func (s *sentinelState) forgetVouching() { s.inOffice, s.vouched, s.agreed = s.withoutHellos, 0, nil }
 
 func (s *sentinelState) latestArrival() (latest Instant) {
 	for _, v := range s.voices {

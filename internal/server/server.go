@@ -117,7 +117,7 @@ func Meet(r Report, earlier *Server, longest time.Duration, can *Abilities) *Ser
 	restarted := r.Run != earlier.facts.Run && (!r.Promoted() || r.History == "") && r.Boot > heard && sameNode
 	if s.succeeds = promoted || restarted; s.succeeds {
 		// No replica of this server can have been promoted before that moment either.
-		s.sentinels.inOffice = earlier.sentinels.inOffice
+		s.sentinels.inOffice, s.sentinels.withoutHellos = earlier.sentinels.inOffice, earlier.sentinels.inOffice
 	}
 	before := s.record
 	switch {
